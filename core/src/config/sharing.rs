@@ -1,0 +1,70 @@
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::WhenFull;
+
+/// The settings of shared subscriptions.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sharing {
+    /// Groups that collect work even with no member.
+    pub declared: Vec<DeclaredGroup>,
+    /// The settings of a ShareName that has none of its own.
+    pub defaults: ShareSettings,
+    /// Settings by ShareName.
+    pub by_name: Vec<(String, ShareSettings)>,
+}
+
+impl Sharing {
+    /// The settings that apply to a ShareName.
+    pub fn settings(&self, name: &[u8]) -> ShareSettings {
+        self.by_name.iter().find(|(own, _)| own.as_bytes() == name).map_or(self.defaults, |(_, own)| *own)
+    }
+}
+
+/// A `share_group` line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeclaredGroup {
+    /// The ShareName.
+    pub name: String,
+    /// The topic filter.
+    pub filter: String,
+}
+
+/// The `share_*` options.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShareSettings {
+    /// How a message's member is chosen.
+    pub strategy: Strategy,
+    /// How long a member may acknowledge nothing, while another is online, before it is disconnected.
+    pub ack_timeout: Option<Duration>,
+    /// Failed deliveries after which a message becomes a dead letter.
+    pub max_attempts: u16,
+    /// Bytes that the group may hold.
+    pub max_queued_bytes: u64,
+    /// What happens then.
+    pub queue_full: WhenFull,
+}
+
+impl Default for ShareSettings {
+    fn default() -> Self {
+        Self {
+            strategy: Strategy::RoundRobin,
+            ack_timeout: Some(Duration::from_secs(300)),
+            max_attempts: 20,
+            max_queued_bytes: 1 << 30,
+            queue_full: WhenFull::Refuse,
+        }
+    }
+}
+
+/// How a group chooses the member for a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strategy {
+    /// Each in turn.
+    RoundRobin,
+    /// One topic stays with one member.
+    StickyTopic,
+    /// One publisher stays with one member.
+    StickyPublisher,
+}

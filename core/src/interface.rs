@@ -1,0 +1,133 @@
+//! What passes between a [`Broker`](crate::Broker) and its driver.
+
+use alloc::boxed::Box;
+use alloc::string::String;
+
+use crate::config::{Address, Config, ListenerId, Secret};
+use crate::log::Level;
+use crate::slab::key;
+use crate::store::{Batch, Load, Loaded};
+
+key! {
+    /// Names a connection. It carries a generation, so a late event cannot reach a successor.
+    pub ConnectionId
+}
+
+/// Who is at the other end of an accepted connection.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Peer<'a> {
+    /// The listener that accepted it.
+    pub listener: ListenerId,
+    /// The peer's address, for the log.
+    pub address: &'a str,
+    /// A user name that the transport has proved, as a client certificate does. It replaces the one
+    /// in CONNECT, and no password is checked.
+    pub identity: Option<&'a str>,
+}
+
+/// Something that happened. An input about a connection that is gone is ignored.
+#[derive(Debug)]
+pub enum Input<'a> {
+    /// The [deadline](crate::Broker::deadline) has come. Harmless at any other time.
+    Tick,
+    /// Bytes were read, split anywhere.
+    Received(ConnectionId, &'a [u8]),
+    /// An [`Action::Dial`] succeeded.
+    Dialled(ConnectionId),
+    /// The connection ended or could not be dialled: with the error in plain words, or `None` if the
+    /// peer closed it in good order. No [`Action::Close`] follows.
+    Closed(ConnectionId, Option<&'a str>),
+    /// The answer to an [`Action::Authenticate`].
+    Authenticated(LoginTicket, Verdict),
+    /// Every batch up to the one with this [number](Batch::number) is safe.
+    Stored(u64),
+    /// The answer to an [`Action::Load`].
+    Loaded(Loaded),
+    /// The store's condition changed.
+    StoreHealth(crate::store::Health),
+    /// The driver publishes in the broker's own name at QoS 0, as `log_dest topic` does.
+    Announce {
+        /// A topic name, which may be under `$SYS`.
+        topic: &'a str,
+        /// The message.
+        payload: &'a [u8],
+    },
+    /// A new configuration. Queues are kept, and so are the links of unchanged bridges.
+    Reconfigure(Box<Config>),
+    /// Disconnect everybody and store what is left. [`Action::Stopped`] tells when that is done.
+    Stop,
+}
+
+/// Something for the driver to do.
+#[derive(Debug)]
+pub enum Action {
+    /// The connection has [output](crate::Broker::output). This is said once: if some is left after a
+    /// write, the driver comes back by itself when the socket has room.
+    Send(ConnectionId),
+    /// Close the socket, or give up dialling it. The broker has already forgotten it.
+    Close(ConnectionId),
+    /// Stop reading, while the disk or a login catches up. Bytes already read may still be handed in.
+    Pause(ConnectionId),
+    /// Read again.
+    Resume(ConnectionId),
+    /// Open a bridge's connection, and answer with [`Input::Dialled`] or [`Input::Closed`].
+    Dial {
+        /// The name that the connection will have.
+        connection: ConnectionId,
+        /// The bridge's name.
+        bridge: String,
+        /// Where to.
+        address: Address,
+    },
+    /// Check a password, and answer with [`Input::Authenticated`].
+    Authenticate(Login),
+    /// Apply a batch to the store, and answer with [`Input::Stored`] once it is safe.
+    Store(Batch),
+    /// Read from a queue, after applying every earlier batch, and answer with [`Input::Loaded`].
+    Load(Load),
+    /// Log a line. Clients' text in it is escaped, and it holds no secret.
+    Log(Level, String),
+    /// After [`Input::Stop`]: every connection is closed and every batch has been handed out. Sync the
+    /// store and leave.
+    Stopped,
+}
+
+/// A login to check.
+#[derive(Debug)]
+pub struct Login {
+    /// Goes back with the answer.
+    pub ticket: LoginTicket,
+    /// Whose passwords apply.
+    pub listener: ListenerId,
+    /// The client identifier.
+    pub client_id: String,
+    /// The user name.
+    pub username: String,
+    /// The password, if one was sent.
+    pub password: Option<Secret>,
+}
+
+/// Ties an [`Input::Authenticated`] to its [`Login`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LoginTicket {
+    pub(crate) subject: LoginSubject,
+    /// An answer from before a reload says nothing about the new passwords.
+    pub(crate) configuration: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LoginSubject {
+    Client(ConnectionId),
+    Bridge(crate::broker::BridgeId),
+}
+
+/// What came of checking a [`Login`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The password is right.
+    Accepted,
+    /// It is wrong, or the user is unknown.
+    Rejected,
+    /// Too many checks are waiting. A new client is told that the server is busy.
+    Busy,
+}

@@ -1,0 +1,263 @@
+//! What the store's keys and values mean. Only the core and tools that look into a store need this.
+
+use alloc::vec::Vec;
+
+use super::{Change, ChangeWriter, Corrupt, Fields, put_bytes, put_number};
+use crate::Instant;
+use crate::codec::{QoS, SubscriptionOptions};
+use crate::config::ListenerId;
+
+/// How one queue is to deliver a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// The QoS, unless the receiver's is lower.
+    pub qos: QoS,
+    /// The retain flag.
+    pub retain: bool,
+    /// For a session the Subscription Identifier, or 0. For a bridge, which of the message's far
+    /// topics this copy is for, from 0.
+    pub tag: u32,
+}
+
+impl From<Label> for u32 {
+    fn from(label: Label) -> Self {
+        label.tag << 3 | u32::from(label.retain) << 2 | label.qos as u32
+    }
+}
+
+impl TryFrom<u32> for Label {
+    type Error = Corrupt;
+
+    fn try_from(bits: u32) -> Result<Self, Corrupt> {
+        let qos = QoS::from_level(bits as u8 & 3).filter(|_| bits >> 31 == 0).ok_or(Corrupt)?;
+        Ok(Self { qos, retain: bits & 4 != 0, tag: bits >> 3 })
+    }
+}
+
+/// One key with its value.
+///
+/// Sessions, groups and bridges are numbered from one counter, and the number is also their queue's.
+/// A `message` is what [`Message::decode`](crate::Message::decode) reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Record<'a> {
+    /// A client's persistent session.
+    Session {
+        /// Its number.
+        id: u64,
+        /// The client identifier.
+        client_id: &'a [u8],
+        /// The user who last connected to it.
+        username: Option<&'a [u8]>,
+        /// The listener through which they did.
+        listener: ListenerId,
+        /// Whether they spoke MQTT 5.
+        mqtt5: bool,
+        /// The Session Expiry Interval in seconds; `u32::MAX` is for ever.
+        expiry: u32,
+        /// When they left, unless they were still connected.
+        offline_since: Option<Instant>,
+    },
+    /// A bridge's session.
+    Bridge {
+        /// Its number.
+        id: u64,
+        /// The `connection` name.
+        name: &'a [u8],
+        /// The far broker that its QoS 2 state belongs to.
+        address: &'a [u8],
+        /// Whether the far side still lacks the retained set.
+        owes_retained: bool,
+    },
+    /// A stored group.
+    Group {
+        /// Its number.
+        id: u64,
+        /// The ShareName.
+        name: &'a [u8],
+        /// The topic filter.
+        filter: &'a [u8],
+        /// Whether it has ended, and its messages are on their way to becoming dead letters.
+        ended: bool,
+    },
+    /// Marks a queue that is on disk only to spare memory. It is cleared at the start.
+    Scratch {
+        /// Its number.
+        queue: u64,
+    },
+    /// A subscription.
+    Subscription {
+        /// Whose.
+        session: u64,
+        /// The filter, with its mount point and any `$share/NAME/`.
+        filter: &'a [u8],
+        /// Its options.
+        options: SubscriptionOptions,
+        /// Its Subscription Identifier, or 0.
+        identifier: u32,
+        /// Whether its retained messages have yet to be sent.
+        owes_retained: bool,
+    },
+    /// A will that has not been published.
+    Will {
+        /// Whose. That session need not be stored.
+        session: u64,
+        /// The Will Delay Interval in seconds.
+        delay: u32,
+        /// The will.
+        message: &'a [u8],
+    },
+    /// An incoming QoS 2 message that has been passed on, and awaits its PUBREL.
+    Received {
+        /// From whom.
+        session: u64,
+        /// Its packet identifier.
+        packet_id: u16,
+    },
+    /// An outgoing message that has left its queue and keeps its packet identifier.
+    Flight {
+        /// To whom. If that session is not stored, a group's message becomes a dead letter.
+        session: u64,
+        /// Its packet identifier.
+        packet_id: u16,
+        /// Sorts a session's flights into the order in which they were sent.
+        order: u64,
+        /// How it was sent.
+        label: Label,
+        /// The ShareName of the group that it came from; empty if none.
+        share: &'a [u8],
+        /// `None` once it awaits only its PUBCOMP.
+        message: Option<&'a [u8]>,
+    },
+    /// A message that belongs before the items of a queue.
+    Loose {
+        /// Which queue.
+        queue: u64,
+        /// Its place.
+        position: u64,
+        /// How to deliver it.
+        label: Label,
+        /// The message.
+        message: &'a [u8],
+    },
+    /// A retained message.
+    Retained {
+        /// Its topic.
+        topic: &'a [u8],
+        /// The message.
+        message: &'a [u8],
+    },
+}
+
+impl<'a> Record<'a> {
+    /// Adds the change that stores this record.
+    pub fn put(&self, batch: &mut ChangeWriter) {
+        batch.write(Change::Put { key: &self.key(), value: &self.value() });
+    }
+
+    /// Adds the change that removes the record with this one's key.
+    pub fn delete(&self, batch: &mut ChangeWriter) {
+        batch.write(Change::Delete { key: &self.key() });
+    }
+
+    fn key(&self) -> Vec<u8> {
+        let (kind, owner, number, text): (u8, _, _, &[u8]) = match *self {
+            Self::Session { id, .. } => (b's', id, 0, &[]),
+            Self::Bridge { id, .. } => (b'b', id, 0, &[]),
+            Self::Group { id, .. } => (b'g', id, 0, &[]),
+            Self::Scratch { queue } => (b'x', queue, 0, &[]),
+            Self::Subscription { session, filter, .. } => (b'u', session, 0, filter),
+            Self::Will { session, .. } => (b'w', session, 0, &[]),
+            Self::Received { session, packet_id } => (b'i', session, packet_id.into(), &[]),
+            Self::Flight { session, packet_id, .. } => (b'f', session, packet_id.into(), &[]),
+            Self::Loose { queue, position, .. } => (b'l', queue, position, &[]),
+            Self::Retained { topic, .. } => (b'r', 0, 0, topic),
+        };
+        let mut key = Vec::with_capacity(16 + text.len());
+        key.push(kind);
+        put_number(&mut key, owner);
+        put_number(&mut key, number);
+        key.extend_from_slice(text);
+        key
+    }
+
+    /// Numbers, then byte strings with their lengths, then one that runs to the end.
+    fn value(&self) -> Vec<u8> {
+        let join = |numbers: &[u64], strings: &[&[u8]], last: &[u8]| {
+            let mut value = Vec::with_capacity(16 + last.len());
+            numbers.iter().for_each(|&number| put_number(&mut value, number));
+            strings.iter().for_each(|string| put_bytes(&mut value, string));
+            value.extend_from_slice(last);
+            value
+        };
+        match *self {
+            Self::Session { client_id, username, listener, mqtt5, expiry, offline_since, .. } => {
+                let flags = u64::from(username.is_some()) | u64::from(mqtt5) << 1;
+                let left = offline_since.map_or(0, |time| time.as_millis().saturating_add(1));
+                let numbers = [flags, listener.port.into(), listener.ordinal.into(), expiry.into(), left];
+                join(&numbers, &[client_id], username.unwrap_or_default())
+            }
+            Self::Bridge { name, address, owes_retained, .. } => {
+                join(&[owes_retained.into()], &[name], address)
+            }
+            Self::Group { name, filter, ended, .. } => join(&[ended.into()], &[name], filter),
+            Self::Scratch { .. } | Self::Received { .. } => Vec::new(),
+            Self::Subscription { options, identifier, owes_retained, .. } => {
+                join(&[options.to_byte().into(), identifier.into(), owes_retained.into()], &[], &[])
+            }
+            Self::Will { delay, message, .. } => join(&[delay.into()], &[], message),
+            Self::Flight { order, label, share, message, .. } => {
+                join(&[order, u32::from(label).into()], &[share], message.unwrap_or_default())
+            }
+            Self::Loose { label, message, .. } => join(&[u32::from(label).into()], &[], message),
+            Self::Retained { message, .. } => message.into(),
+        }
+    }
+
+    /// Reads a key with its value.
+    pub fn decode(key: &'a [u8], value: &'a [u8]) -> Result<Self, Corrupt> {
+        let (mut key, mut value) = (Fields(key), Fields(value));
+        let (kind, id, number): (u8, u64, u64) = (key.number()?, key.number()?, key.number()?);
+        let packet_id = u16::try_from(number).ok().filter(|&id| id != 0).ok_or(Corrupt);
+        let flag = |fields: &mut Fields<'_>| fields.number::<u8>().map(|flag| flag != 0);
+        let label = |fields: &mut Fields<'_>| Label::try_from(fields.number::<u32>()?);
+        Ok(match kind {
+            b's' => {
+                let flags: u8 = value.number()?;
+                Self::Session {
+                    id,
+                    mqtt5: flags & 2 != 0,
+                    listener: ListenerId { port: value.number()?, ordinal: value.number()? },
+                    expiry: value.number()?,
+                    offline_since: value.number::<u64>()?.checked_sub(1).map(Instant::from_millis),
+                    client_id: value.bytes()?,
+                    username: (flags & 1 != 0).then_some(value.0),
+                }
+            }
+            b'b' => {
+                Self::Bridge { id, owes_retained: flag(&mut value)?, name: value.bytes()?, address: value.0 }
+            }
+            b'g' => Self::Group { id, ended: flag(&mut value)?, name: value.bytes()?, filter: value.0 },
+            b'x' => Self::Scratch { queue: id },
+            b'u' => Self::Subscription {
+                session: id,
+                filter: key.0,
+                options: SubscriptionOptions::from_byte(value.number()?).map_err(|_| Corrupt)?,
+                identifier: Some(value.number::<u32>()?).filter(|id| id >> 28 == 0).ok_or(Corrupt)?,
+                owes_retained: flag(&mut value)?,
+            },
+            b'w' => Self::Will { session: id, delay: value.number()?, message: value.0 },
+            b'i' => Self::Received { session: id, packet_id: packet_id? },
+            b'f' => Self::Flight {
+                session: id,
+                packet_id: packet_id?,
+                order: value.number()?,
+                label: label(&mut value)?,
+                share: value.bytes()?,
+                message: Some(value.0).filter(|message| !message.is_empty()),
+            },
+            b'l' => Self::Loose { queue: id, position: number, label: label(&mut value)?, message: value.0 },
+            b'r' => Self::Retained { topic: key.0, message: value.0 },
+            _ => return Err(Corrupt),
+        })
+    }
+}

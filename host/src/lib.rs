@@ -1,0 +1,1 @@
+//! What both of Hikyaku's runtimes need from an operating system, so that both stay thin.
