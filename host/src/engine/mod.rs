@@ -1,0 +1,1 @@
+//! The broker with its slow jobs, ready for a runtime to drive.

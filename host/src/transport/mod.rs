@@ -1,0 +1,1 @@
+//! TLS and WebSocket, as layers that own no socket.

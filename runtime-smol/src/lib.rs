@@ -1,0 +1,1 @@
+//! Hikyaku on smol.

@@ -1,0 +1,1 @@
+//! Brokers, clients, links and disks on a virtual clock.
