@@ -1,1 +1,37 @@
-//! Reading `mosquitto.conf`.
+//! Configuration, in the language of `mosquitto.conf`.
+//!
+//! It comes in two steps. [`Source::read`] or [`parse`] turns text into [`Settings`], and opens no file
+//! but those that are included. [`Settings::load`] then reads the password and ACL files, and gives the
+//! core its configuration. A reload repeats both, and changes nothing if either fails.
+//!
+//! ```
+//! let settings = hikyaku_host::config::parse("listener 1884 127.0.0.1\nmax_qos 1")?.settings;
+//! let config = settings.load()?.config;
+//! assert_eq!(config.listeners[0].id.port, 1884);
+//! assert!(!config.listeners[0].allow_anonymous);
+//! # Ok::<(), hikyaku_host::config::Error>(())
+//! ```
+
+mod advice;
+mod bridge;
+mod global;
+mod listener;
+mod load;
+mod machine;
+mod parser;
+mod plugin;
+mod report;
+mod settings;
+mod source;
+pub(crate) mod text;
+mod value;
+
+pub use self::load::Loaded;
+pub(crate) use self::load::read_acl;
+pub use self::parser::{Parsed, option_names, parse};
+pub use self::report::{Error, Note, Place};
+pub use self::settings::{
+    Bridge, BridgeSocket, BridgeTls, DEFAULT_PORT, Family, Host, Identity, Listener, ListenerTls, Persistence,
+    Protocol, Settings, Socket, TcpKeepalive, TlsVersion,
+};
+pub use self::source::Source;

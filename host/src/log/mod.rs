@@ -1,1 +1,120 @@
-//! Where log lines go.
+//! The log. A thread of its own does the writing, so that no destination can stall the broker.
+
+mod settings;
+mod writer;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+use std::{io, thread};
+
+use hikyaku_core::log::{Level, Levels};
+
+pub use self::settings::{Destination, LogSettings, Timestamp};
+use self::writer::{Backlog, Job, Line, Writer};
+
+/// Bytes of lines that may wait for a slow destination. More are dropped and counted.
+const MOST_WAITING_BYTES: usize = 4 << 20;
+/// Lines that may wait for [`Logger::announcements`].
+const MOST_ANNOUNCEMENTS: usize = 10_000;
+/// How long [`Logger::flush`] waits for a destination that is stuck.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+
+/// A handle on the log. Its thread ends with the last clone.
+#[derive(Clone, Debug)]
+pub struct Logger {
+    jobs: Sender<Job>,
+    backlog: Arc<Backlog>,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Debug)]
+struct State {
+    settings: LogSettings,
+    levels: Levels,
+    announcements: Vec<(&'static str, String)>,
+}
+
+impl Logger {
+    /// Opens the destinations, for lines of these levels. It starts a thread, so it comes after any fork.
+    pub fn open(settings: &LogSettings, levels: Levels) -> io::Result<Self> {
+        let (writer, backlog) = (Writer::open(settings)?, Arc::new(Backlog::default()));
+        let (jobs, inbox) = mpsc::channel();
+        let theirs = Arc::clone(&backlog);
+        thread::Builder::new().name("log".into()).spawn(move || writer.run(&inbox, &theirs))?;
+        let state = State { settings: settings.clone(), levels, announcements: Vec::new() };
+        Ok(Self { jobs, backlog, state: Arc::new(Mutex::new(state)) })
+    }
+
+    /// Logs a line, without waiting for it to be written.
+    pub fn log(&self, level: Level, text: &str) {
+        let mut state = self.state();
+        if !state.levels.contains(level) {
+            return;
+        }
+        let line = Line { level, time: SystemTime::now(), text: text.into() };
+        if let Some(topic) = topic(level).filter(|_| state.settings.destinations.contains(&Destination::Topic)) {
+            if state.announcements.len() < MOST_ANNOUNCEMENTS {
+                let stamped = state.settings.stamp(line.time, text);
+                state.announcements.push((topic, stamped));
+            } else {
+                self.backlog.dropped.fetch_add(1, Relaxed);
+            }
+        }
+        if self.backlog.bytes.load(Relaxed) < MOST_WAITING_BYTES {
+            self.backlog.bytes.fetch_add(line.size(), Relaxed);
+            self.send(Job::Write(line));
+        } else {
+            self.backlog.dropped.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Takes the topics and lines that `log_dest topic` is to publish.
+    pub fn announcements(&self) -> Vec<(&'static str, String)> {
+        std::mem::take(&mut self.state().announcements)
+    }
+
+    /// Goes over to new settings, opening their files anew. After an error nothing has changed.
+    pub fn reconfigure(&self, settings: &LogSettings, levels: Levels) -> io::Result<()> {
+        let writer = Writer::open(settings)?;
+        let mut state = self.state();
+        (state.settings, state.levels) = (settings.clone(), levels);
+        self.send(Job::Replace(Box::new(writer)));
+        Ok(())
+    }
+
+    /// Opens the files anew, as after a rotation. If that fails it says so, and the old ones stay in use.
+    pub fn reopen(&self) {
+        self.send(Job::Reopen);
+    }
+
+    /// Waits until the lines so far are written, or a few seconds have passed.
+    pub fn flush(&self) {
+        let (done, wait) = mpsc::channel();
+        self.send(Job::Flush(done));
+        wait.recv_timeout(FLUSH_PATIENCE).ok();
+    }
+
+    fn send(&self, job: Job) {
+        // The broker goes on without a log if its thread has died.
+        self.jobs.send(job).ok();
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Debug lines have no topic: publishing one would log another.
+fn topic(level: Level) -> Option<&'static str> {
+    Some(match level {
+        Level::Error => "$SYS/broker/log/E",
+        Level::Warning => "$SYS/broker/log/W",
+        Level::Notice => "$SYS/broker/log/N",
+        Level::Information => "$SYS/broker/log/I",
+        Level::Subscribe => "$SYS/broker/log/M/subscribe",
+        Level::Unsubscribe => "$SYS/broker/log/M/unsubscribe",
+        Level::Debug => return None,
+    })
+}

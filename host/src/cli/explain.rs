@@ -1,0 +1,108 @@
+//! `hikyaku explain`.
+
+use std::path::{Path, PathBuf};
+
+use hikyaku_core::acl::{Access, Acl};
+use hikyaku_core::config::{Bridge, Way};
+use hikyaku_core::log::Escaped;
+use hikyaku_core::topic;
+
+use crate::config::{self, Error, Protocol, Settings, Socket, Source};
+
+/// Say which bridge rules and groups take a topic, and what the ACL allows
+#[derive(clap::Args)]
+pub(super) struct Command {
+    /// The configuration file
+    #[arg(short = 'c', long = "config-file", value_name = "FILE")]
+    file: PathBuf,
+    /// Also say what the ACL allows this user
+    #[arg(short, long)]
+    user: Option<String>,
+    /// The client identifier, for the ACL's patterns; alone, it asks about an anonymous client
+    #[arg(short = 'i', long, value_name = "ID")]
+    client_id: Option<String>,
+    /// A topic name, without wildcards
+    #[arg(value_parser = topic_name)]
+    topic: String,
+}
+
+impl Command {
+    pub fn report(&self) -> Result<String, Error> {
+        let settings = Source { file: Some(self.file.clone()), ..Source::default() }.read()?.settings;
+        let mut lines = Vec::new();
+        for (way, heading) in [(Way::Out, "Published here"), (Way::In, "Published on a far broker")] {
+            let mut found: Vec<_> = settings.bridges.iter().flat_map(|bridge| self.carriers(&bridge.rules, way)).collect();
+            if found.is_empty() {
+                found.push("no bridge carries it".into());
+            }
+            if way == Way::Out {
+                found.extend(self.groups(&settings));
+            }
+            lines.push(format!("{heading}, {}:", Escaped(&self.topic)));
+            lines.extend(found.iter().map(|line| format!("  {line}")));
+        }
+        if self.user.is_some() || self.client_id.is_some() {
+            lines.push(self.user.as_ref().map_or("An anonymous client:".into(), |user| format!("User {}:", Escaped(user))));
+            lines.extend(self.rights(&settings)?.iter().map(|line| format!("  {line}")));
+        }
+        Ok(lines.join("\n") + "\n")
+    }
+
+    /// A message leaves once for each distinct far topic. It comes in by the first rule that renames it.
+    fn carriers(&self, bridge: &Bridge, way: Way) -> Vec<String> {
+        let carried = |rule| Some((rule, hikyaku_core::config::Rule::carry(rule, way, self.topic.as_bytes())?.concat()));
+        let mut matches: Vec<_> = bridge.rules.iter().filter_map(carried).collect();
+        if way == Way::In {
+            matches.sort_by_key(|(rule, _)| !rule.renames());
+            matches.truncate(1);
+        }
+        let lines = matches.iter().enumerate().map(|(index, (rule, name))| {
+            let (verb, from, to) = match way {
+                Way::Out => ("sends it out", rule.local_filter(), rule.remote_filter()),
+                Way::In => ("brings it in", rule.remote_filter(), rule.local_filter()),
+            };
+            let is_repeat = matches[..index].iter().any(|(_, earlier)| earlier == name);
+            let remark = if is_repeat { ", in the same copy" } else { "" };
+            let (bridge, name, qos) = (Escaped(&bridge.name), Escaped(name), rule.qos() as u8);
+            format!("bridge {bridge} {verb} as {name} at up to QoS {qos} (rule {from} -> {to}){remark}")
+        });
+        lines.collect()
+    }
+
+    fn groups<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = String> + 'a {
+        let groups = settings.broker.sharing.declared.iter();
+        let takers = groups.filter(|group| topic::matches(group.filter.as_bytes(), self.topic.as_bytes()));
+        takers.map(|group| format!("group $share/{}/{} queues it", group.name, group.filter))
+    }
+
+    fn rights(&self, settings: &Settings) -> Result<Vec<String>, Error> {
+        let mut lines = Vec::new();
+        for listener in settings.listeners.iter().filter(|listener| listener.protocol != Protocol::HttpApi) {
+            let name = match &listener.socket {
+                Socket::Tcp { port, .. } => port.to_string(),
+                Socket::Unix(path) => path.display().to_string(),
+            };
+            let file = listener.acl_file.as_deref();
+            let acl = file.map(config::read_acl).transpose()?;
+            let client_id = if listener.rules.use_username_as_clientid { &self.user } else { &self.client_id };
+            let [read, write] = [Access::Read, Access::Write]
+                .map(|access| if self.allows(acl.as_ref(), client_id.as_deref(), access) { "may" } else { "may not" });
+            let authority = file.unwrap_or(Path::new("no acl_file")).display();
+            lines.push(match &listener.rules.mount_point {
+                mount if self.topic.starts_with(mount) => format!("listener {name}: {read} read, {write} write ({authority})"),
+                mount => format!("listener {name}: cannot reach it from the mount point {mount}"),
+            });
+        }
+        Ok(lines)
+    }
+
+    fn allows(&self, acl: Option<&Acl>, client_id: Option<&str>, access: Access) -> bool {
+        // No topic holds U+0000, so an identifier that was not given matches no `%c`.
+        let (client_id, user) = (client_id.unwrap_or("\0").as_bytes(), self.user.as_deref().map(str::as_bytes));
+        acl.is_none_or(|acl| acl.allows(client_id, user, access, self.topic.as_bytes()))
+    }
+}
+
+fn topic_name(text: &str) -> Result<String, &'static str> {
+    topic::is_valid_name(text.as_bytes()).then(|| text.into()).ok_or("a topic name is not empty, and has no + or #")
+}

@@ -1,0 +1,184 @@
+//! A `connection` block.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
+
+use hikyaku_core::codec::Version;
+use hikyaku_core::config::{self as rules, Address, Restart, Rule, StartType, Way};
+use hikyaku_core::log::Escaped;
+
+use super::global::window;
+use super::listener::topic_name;
+use super::value::{Options, Outcome, Value, from_value};
+use super::{Bridge, BridgeSocket, BridgeTls, DEFAULT_PORT, Error, Note, Place, TcpKeepalive, machine};
+
+pub(super) const OPTIONS: Options<rules::Bridge> = &[
+    ("address", |b, v| v.words().try_for_each(|word| word.get().map(|address| b.addresses.push(address)))),
+    ("round_robin", |b, v| v.set(&mut b.round_robin)),
+    ("remote_clientid", |b, v| field(v).map(|id| b.remote_clientid = id)),
+    ("remote_username", |b, v| field(v).map(|name| b.remote_username = Some(name))),
+    ("remote_password", |b, v| field(v).and_then(|_| v.set(&mut b.remote_password))),
+    ("local_clientid", |b, v| field(v).map(|id| b.local_clientid = id)),
+    ("local_username", |b, v| field(v).map(|name| b.local_username = Some(name))),
+    ("local_password", |b, v| v.set(&mut b.local_password)),
+    ("bridge_protocol_version", |b, v| v.set(&mut b.protocol_version)),
+    ("try_private", |b, v| v.set(&mut b.try_private)),
+    ("cleansession", |b, v| v.set(&mut b.cleansession)),
+    ("local_cleansession", |b, v| v.set(&mut b.local_cleansession)),
+    ("keepalive_interval", |b, v| v.raised_to(5).map(|seconds| b.keepalive_interval = seconds)),
+    ("start_type", |b, v| v.set(&mut b.start_type)),
+    ("restart_timeout", |b, v| v.set(&mut b.restart_timeout)),
+    ("threshold", |b, v| v.raised_to(1).map(|messages| b.threshold = messages)),
+    ("idle_timeout", |b, v| v.raised_to(1).map(|seconds: u32| b.idle_timeout = SECOND * seconds)),
+    ("bridge_attempt_unsubscribe", |b, v| v.set(&mut b.attempt_unsubscribe)),
+    ("notifications", |b, v| v.set(&mut b.notifications)),
+    ("notifications_local_only", |b, v| v.set(&mut b.notifications_local_only)),
+    ("notification_topic", |b, v| topic_name(v).map(|topic| b.notification_topic = Some(topic))),
+    ("bridge_outgoing_retain", |b, v| v.set(&mut b.outgoing_retain)),
+    ("bridge_max_packet_size", |b, v| v.limit(&mut b.max_packet_size)),
+    ("bridge_max_topic_alias", |b, v| v.set(&mut b.max_topic_alias)),
+    ("bridge_receive_maximum", |b, v| v.at_least(1, &mut b.receive_maximum)),
+    ("bridge_session_expiry_interval", |b, v| v.set(&mut b.session_expiry_interval)),
+    ("bridge_max_inflight_messages", |b, v| window(v).map(|size| b.max_inflight_messages = Some(size))),
+    ("bridge_max_queued_bytes", |b, v| v.limit(&mut b.max_queued_bytes)),
+    ("bridge_queue_full", |b, v| v.set(&mut b.queue_full)),
+    ("bridge_reload_type", |b, v| v.keyword(RELOAD_TYPES).map(|at_once| b.reload_immediately = at_once)),
+];
+
+pub(super) const TRANSPORT: Options<Block> = &[
+    ("bridge_bind_address", |b, v| v.set(&mut b.socket.bind_address)),
+    ("bridge_tcp_keepalive", |b, v| v.set(&mut b.socket.tcp_keepalive)),
+    ("bridge_tcp_user_timeout", |b, v| v.get().map(|ms: u32| b.socket.tcp_user_timeout = Some(MILLI * ms))),
+    ("bridge_cafile", |b, v| v.set(&mut b.tls.cafile)),
+    ("bridge_capath", |b, v| v.set(&mut b.tls.capath)),
+    ("bridge_tls_use_os_certs", |b, v| v.set(&mut b.tls.use_os_certs)),
+    ("bridge_certfile", |b, v| v.set(&mut b.tls.certfile)),
+    ("bridge_keyfile", |b, v| v.set(&mut b.tls.keyfile)),
+    ("bridge_insecure", |b, v| v.set(&mut b.tls.insecure)),
+    ("bridge_tls_version", |b, v| v.set(&mut b.tls.min_version)),
+    ("bridge_alpn", |b, v| if v.text.len() < 256 { v.set(&mut b.tls.alpn) } else { Err("is too long".into()) }),
+];
+
+const RELOAD_TYPES: &[(&str, bool)] = &[("lazy", false), ("immediate", true)];
+const SECOND: Duration = Duration::from_secs(1);
+const MILLI: Duration = Duration::from_millis(1);
+
+/// A bridge whose lines are still being read. Its client identifiers are empty until they are given.
+pub(super) struct Block {
+    pub place: Place,
+    pub bridge: rules::Bridge,
+    /// The line of each of its rules.
+    pub rule_places: Vec<Place>,
+    socket: BridgeSocket,
+    tls: BridgeTls,
+}
+
+impl Block {
+    pub fn new(place: Place, name: &str) -> Self {
+        let bridge = rules::Bridge { local_clientid: String::new(), ..rules::Bridge::new(name, "") };
+        Self { place, bridge, rule_places: Vec::new(), socket: Default::default(), tls: Default::default() }
+    }
+
+    pub fn add_rule(&mut self, place: Place, value: Value<'_>) -> Outcome {
+        let rule = value.text.parse::<Rule>().map_err(|error| Escaped(error.to_string()).to_string())?;
+        if self.bridge.rules.contains(&rule) {
+            return value.warn("a repeated rule is ignored");
+        }
+        self.bridge.rules.push(rule);
+        self.rule_places.push(place);
+        Ok(())
+    }
+
+    pub fn finish(&mut self, notes: &mut Vec<Note>) -> Result<Bridge, Error> {
+        let bridge = &mut self.bridge;
+        if bridge.remote_clientid.is_empty() {
+            bridge.remote_clientid = format!("{}.{}", machine::host_name(), bridge.name);
+        }
+        if bridge.local_clientid.is_empty() {
+            bridge.local_clientid = format!("local.{}", bridge.remote_clientid);
+        }
+        self.check().map_err(|cause| self.place.error(self.about(cause)))?;
+
+        let mut tls = self.tls.clone();
+        let has_authority = tls.cafile.is_some() || tls.capath.is_some();
+        tls.use_os_certs |= !has_authority && tls.certfile.is_some();
+        let is_encrypted = has_authority || tls.use_os_certs;
+        let mut warn = |text| notes.push(self.place.warning(self.about(text)));
+        if is_encrypted && tls.insecure {
+            warn("does not check the far broker's host name, because of `bridge_insecure`");
+        } else if !is_encrypted && tls != BridgeTls::default() {
+            warn("is plain text: TLS needs `bridge_cafile`, `bridge_capath` or `bridge_tls_use_os_certs`");
+        }
+        Ok(Bridge { rules: self.bridge.clone(), socket: self.socket, tls: is_encrypted.then_some(tls) })
+    }
+
+    /// A sentence with the bridge as its subject.
+    pub fn about(&self, predicate: &str) -> String {
+        format!("bridge {} {predicate}", Escaped(&self.bridge.name))
+    }
+
+    fn check(&self) -> Result<(), &'static str> {
+        let bridge = &self.bridge;
+        let sends = bridge.rules.iter().any(|rule| rule.covers(Way::Out));
+        let has_bare_password = bridge.remote_password.is_some() && bridge.remote_username.is_none();
+        if bridge.addresses.is_empty() {
+            Err("has no `address`")
+        } else if bridge.rules.is_empty() {
+            Err("has no `topic`")
+        } else if bridge.start_type == StartType::Lazy && !sends {
+            Err("is lazy and has no outgoing rule, so it would never dial")
+        } else if has_bare_password && bridge.protocol_version != Some(Version::V5) {
+            Err("has a `remote_password` but no `remote_username`, which only MQTT 5 allows")
+        } else if self.tls.certfile.is_some() != self.tls.keyfile.is_some() {
+            Err("needs both `bridge_certfile` and `bridge_keyfile`, or neither")
+        } else if bridge.notifications && !hikyaku_core::topic::is_valid_name(bridge.state_topic().as_bytes()) {
+            Err("has a client identifier that cannot be part of its state topic; set `notification_topic`")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+from_value! {
+    Version: |value| value.keyword(&[("mqttv31", Self::V31), ("mqttv311", Self::V311), ("mqttv50", Self::V5)]);
+    StartType: |value| value.keyword(&[("automatic", Self::Automatic), ("lazy", Self::Lazy), ("once", Self::Once)]);
+    IpAddr: |value| value.word().parse().or_else(|_| value.expected("an IP address"));
+    // The word is not quoted back, since a URL may hold a password.
+    Address: |value| address(value.word()).ok_or("expected HOST or HOST:PORT, with a port from 1 to 65535".into());
+    TcpKeepalive: |value| match value.words().map(|word| word.within(1..=32767)).collect::<Outcome<Vec<u32>>>()?[..] {
+        [idle, interval, count] => Ok(Self { idle: SECOND * idle, interval: SECOND * interval, count }),
+        _ => Err("expected IDLE INTERVAL COUNT".into()),
+    };
+    Restart: |value| restart(value);
+}
+
+/// Text that must fit a field of CONNECT.
+fn field(value: Value<'_>) -> Outcome<String> {
+    if value.text.len() <= u16::MAX.into() { value.get() } else { Err("is at most 65535 bytes".into()) }
+}
+
+fn address(word: &str) -> Option<Address> {
+    let is_ipv6 = |text: &str| text.split('%').next().is_some_and(|bare| bare.parse::<Ipv6Addr>().is_ok());
+    let is_name = |text: &str| !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "-._".contains(c));
+    let with_port = |host: &str, port| {
+        let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        (port > 0 && (is_ipv6(host) || is_name(host))).then(|| Address { host: host.into(), port })
+    };
+    let split = word.rsplit_once(':').and_then(|(host, port)| with_port(host, port.parse().ok()?));
+    split.or_else(|| with_port(word, DEFAULT_PORT))
+}
+
+fn restart(value: Value<'_>) -> Outcome<Restart> {
+    let decimal = |word: Value<'_>| word.text.parse().or_else(|_| word.expected("a number of seconds"));
+    let (base, cap, stable) = match value.words().map(decimal).collect::<Outcome<Vec<u32>>>()?[..] {
+        [fixed] => return Ok(Restart::fixed(SECOND * fixed.clamp(1, 3600))),
+        [base, cap] => (base, cap, 0),
+        [base, cap, stable] => (base, cap, stable),
+        _ => return Err("expected SECONDS, or BASE CAP [STABLE]".into()),
+    };
+    let (base, cap) = (base.clamp(1, 3600), cap.min(7200));
+    if cap < base {
+        return Err("the cap is below the base".into());
+    }
+    Ok(Restart { base: SECOND * base, cap: SECOND * cap, stable: SECOND * stable })
+}

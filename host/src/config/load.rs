@@ -1,0 +1,81 @@
+//! From settings to what the core runs on.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use hikyaku_core::acl::Acl;
+use hikyaku_core::config::{self as rules, Config};
+use hikyaku_core::log::Level;
+
+use super::{Error, Note, Place, Protocol, Settings, text};
+use crate::password::{PasswordFile, Passwords};
+
+/// Settings with their password and ACL files read.
+#[derive(Clone, Debug)]
+pub struct Loaded {
+    /// For the core.
+    pub config: Config,
+    /// For the logins that the core asks about.
+    pub passwords: Passwords,
+    /// Warnings about those files, to log.
+    pub notes: Vec<Note>,
+}
+
+impl Settings {
+    /// Reads the password and ACL files, each once however many listeners name it.
+    pub fn load(&self) -> Result<Loaded, Error> {
+        let mut config = Config { listeners: Vec::new(), acls: Vec::new(), ..self.broker.clone() };
+        let (mut passwords, mut notes) = (Passwords::default(), Vec::new());
+        let (mut acls, mut password_files) = (HashMap::new(), HashMap::new());
+
+        // Bridges log in through the core's first listener, which must not be the status page.
+        let mut listeners: Vec<_> = self.listeners_by_id().collect();
+        listeners.sort_by_key(|(_, listener)| listener.protocol == Protocol::HttpApi);
+        for (id, listener) in listeners {
+            if let Some(path) = &listener.password_file {
+                if !password_files.contains_key(path) {
+                    password_files.insert(path, Arc::new(PasswordFile::parse(path, &read(path)?)?));
+                    notes.extend(exposure(path, 0o006));
+                }
+                passwords.insert(id, Arc::clone(&password_files[path]));
+            }
+            if let Some(path) = listener.acl_file.as_ref().filter(|path| !acls.contains_key(path)) {
+                acls.insert(path, config.acls.len());
+                config.acls.push(read_acl(path)?);
+                notes.extend(exposure(path, 0o002));
+            }
+            config.listeners.push(rules::Listener {
+                id,
+                checks_passwords: listener.password_file.is_some(),
+                acl: listener.acl_file.as_ref().map(|path| acls[path]),
+                ..listener.rules.clone()
+            });
+        }
+
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        let bridges = self.bridges.iter().map(|bridge| rules::Bridge {
+            transport_digest: hasher.hash_one((&bridge.socket, &bridge.tls)),
+            ..bridge.rules.clone()
+        });
+        config.bridges = bridges.collect();
+        Ok(Loaded { config, passwords, notes })
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, Error> {
+    text::read(path).map_err(|error| Error::AccessFileUnreadable(path.into(), error))
+}
+
+pub(crate) fn read_acl(path: &Path) -> Result<Acl, Error> {
+    Acl::parse(&text::clean(path, &read(path)?)?).map_err(|error| Place::new(path, error.line).error(error.cause))
+}
+
+/// A warning if the file's mode has any of these bits for other users.
+fn exposure(path: &Path, bits: u32) -> Option<Note> {
+    let mode = path.metadata().ok()?.permissions().mode();
+    let text = format!("{} is open to every user of this machine; run `chmod o=` on it", path.display());
+    (mode & bits != 0).then_some(Note { level: Level::Warning, place: None, text })
+}

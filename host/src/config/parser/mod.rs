@@ -1,0 +1,188 @@
+//! The grammar: lines, the block that each belongs to, and included files.
+
+mod finish;
+mod names;
+mod structure;
+
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use hikyaku_core::config::ShareSettings;
+use hikyaku_core::log::Levels;
+
+pub use self::names::option_names;
+use self::names::{Entry, ONCE};
+use super::plugin::Plugin;
+use super::value::{Outcome, Setter, Value};
+use super::{DEFAULT_PORT, Error, Host, Note, Place, Settings, Socket, bridge, global, listener, text};
+
+/// A configuration that makes sense, and what there is to say about it.
+#[derive(Clone, Debug)]
+pub struct Parsed {
+    /// What it means.
+    pub settings: Settings,
+    /// To log at the start: ignored options, rules that would loop, and what does not survive an outage.
+    pub notes: Vec<Note>,
+    /// Where Mosquitto would behave otherwise with this file.
+    pub differences: Vec<Note>,
+}
+
+/// Reads a configuration from memory. It opens no file, so `include_dir` is an error.
+pub fn parse(text: impl AsRef<[u8]>) -> Result<Parsed, Error> {
+    let mut parser = Parser::new();
+    parser.read_bytes(Path::new("configuration"), text.as_ref(), false)?;
+    parser.finish(&[])
+}
+
+/// What has been read so far.
+pub(super) struct Parser {
+    settings: Settings,
+    notes: Vec<Note>,
+    cursor: Cursor,
+    /// The first line of each option, under its usual name.
+    seen: HashMap<&'static str, Place>,
+    /// The options of [`ONCE`] that were given, each with the index of its block.
+    given: HashSet<(&'static str, usize)>,
+    warned: HashSet<(&'static str, &'static str)>,
+    per_listener_settings: bool,
+    access: listener::Access,
+    listeners: Vec<listener::Block>,
+    /// The one of `listeners` that no `listener` line opened.
+    default_listener: Option<usize>,
+    bridges: Vec<bridge::Block>,
+    plugins: Vec<Plugin>,
+    /// ShareName, option and value. They are applied last, since they inherit defaults from anywhere.
+    named_shares: Vec<(String, Setter<ShareSettings>, String)>,
+    /// The files that the line just read includes.
+    includes: Vec<PathBuf>,
+}
+
+/// The position in one file. An included file starts outside any block.
+struct Cursor {
+    place: Place,
+    may_include: bool,
+    listener: Option<usize>,
+    bridge: Option<usize>,
+}
+
+impl Cursor {
+    fn new(file: &Path, may_include: bool) -> Self {
+        Self { place: Place::new(file, 0), may_include, listener: None, bridge: None }
+    }
+}
+
+impl Parser {
+    pub fn new() -> Self {
+        Self {
+            settings: Settings::default(),
+            notes: Vec::new(),
+            cursor: Cursor::new(Path::new("command line"), false),
+            seen: HashMap::new(),
+            given: HashSet::new(),
+            warned: HashSet::new(),
+            per_listener_settings: false,
+            access: listener::Access::default(),
+            listeners: Vec::new(),
+            default_listener: None,
+            bridges: Vec::new(),
+            plugins: Vec::new(),
+            named_shares: Vec::new(),
+            includes: Vec::new(),
+        }
+    }
+
+    pub fn read_file(&mut self, file: &Path, may_include: bool) -> Result<(), Error> {
+        let bytes = text::read(file).map_err(|error| Error::Unreadable(file.into(), error))?;
+        self.read_bytes(file, &bytes, may_include)
+    }
+
+    fn read_bytes(&mut self, file: &Path, bytes: &[u8], may_include: bool) -> Result<(), Error> {
+        let outer = std::mem::replace(&mut self.cursor, Cursor::new(file, may_include));
+        for line in text::clean(file, bytes)?.lines() {
+            self.cursor.place.line += 1;
+            if !line.is_empty() {
+                self.read_line(line).map_err(|cause| self.cursor.place.error(cause))?;
+            }
+            for included in std::mem::take(&mut self.includes) {
+                self.read_file(&included, false)?;
+            }
+        }
+        self.cursor = outer;
+        Ok(())
+    }
+
+    fn read_line(&mut self, line: &str) -> Outcome {
+        let (word, text) = text::first_word(line);
+        let (name, entry) = names::find(word).ok_or_else(|| names::unknown(word, text))?;
+        if text.is_empty() {
+            return Err(format!("`{name}` needs a value"));
+        }
+        // The first line of a list replaces its default.
+        match name {
+            _ if self.seen.contains_key(name) => {}
+            "log_dest" => self.settings.log.destinations.clear(),
+            "log_type" => self.settings.broker.log_types = Levels::NONE,
+            _ => {}
+        }
+        let (value, place) = (Value { text, warning: &Cell::new(None) }, self.cursor.place.clone());
+        let block = self.apply(entry, value).map_err(|cause| format!("`{name}`: {cause}"))?;
+        if ONCE.contains(&name) && !self.given.insert((name, block)) {
+            return Err(format!("`{name}` is given twice"));
+        }
+        if let Some(warning) = value.warning.get().filter(|&warning| self.warned.insert((name, warning))) {
+            self.notes.push(place.warning(format!("`{name}`: {warning}")));
+        }
+        self.seen.entry(name).or_insert(place);
+        Ok(())
+    }
+
+    /// Applies an option, and returns the index of the listener or bridge that took it, else 0.
+    fn apply(&mut self, entry: Entry, value: Value<'_>) -> Outcome<usize> {
+        let index = match entry {
+            Entry::Listener(_) => self.current_listener(),
+            Entry::Access(_) if self.per_listener_settings => self.current_listener(),
+            Entry::Bridge(_) | Entry::BridgeTransport(_) => self.current_bridge()?,
+            _ => 0,
+        };
+        match entry {
+            Entry::Structure(set) => set(self, value),
+            Entry::Host(set) => set(&mut self.settings, value),
+            Entry::Broker(set) => set(&mut self.settings.broker, value),
+            Entry::Limit(set) => set(&mut self.settings.broker.limits, value),
+            Entry::Share(set) => self.share(set, value),
+            Entry::Listener(set) => set(&mut self.listeners[index], value),
+            Entry::Access(set) if self.per_listener_settings => set(&mut self.listeners[index].access, value),
+            Entry::Access(set) => set(&mut self.access, value),
+            Entry::Bridge(set) => set(&mut self.bridges[index].bridge, value),
+            Entry::BridgeTransport(set) => set(&mut self.bridges[index], value),
+            Entry::Unsupported(set) => set(&mut (), value),
+        }?;
+        Ok(index)
+    }
+
+    fn share(&mut self, set: Setter<ShareSettings>, value: Value<'_>) -> Outcome {
+        let Some(name) = value.rest().words().next() else {
+            return set(&mut self.settings.broker.sharing.defaults, value);
+        };
+        set(&mut ShareSettings::default(), value)?;
+        self.named_shares.push((global::share_name(name)?, set, value.word().into()));
+        Ok(())
+    }
+
+    fn current_bridge(&self) -> Outcome<usize> {
+        self.cursor.bridge.ok_or_else(|| "must follow a `connection` line in the same file".into())
+    }
+
+    fn current_listener(&mut self) -> usize {
+        self.cursor.listener.unwrap_or_else(|| self.default_listener())
+    }
+
+    fn default_listener(&mut self) -> usize {
+        *self.default_listener.get_or_insert_with(|| {
+            let socket = Socket::Tcp { host: Host::Any, port: DEFAULT_PORT };
+            self.listeners.push(listener::Block::new(self.cursor.place.clone(), socket));
+            self.listeners.len() - 1
+        })
+    }
+}

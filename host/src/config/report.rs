@@ -1,0 +1,88 @@
+//! What the operator is told about a file.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use hikyaku_core::log::Level;
+
+/// A line of a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The file, as it was named.
+    pub file: Arc<Path>,
+    /// The line, from 1.
+    pub line: usize,
+}
+
+impl Place {
+    pub(crate) fn new(file: &Path, line: usize) -> Self {
+        Self { file: file.into(), line }
+    }
+
+    pub(crate) fn error(&self, cause: impl Into<String>) -> Error {
+        Error::Invalid { place: self.clone(), cause: cause.into() }
+    }
+
+    pub(super) fn warning(&self, text: impl Into<String>) -> Note {
+        Note { level: Level::Warning, place: Some(self.clone()), text: text.into() }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.file.display(), self.line)
+    }
+}
+
+/// Why a configuration cannot be used. It never holds a password.
+#[derive(Debug)]
+pub enum Error {
+    /// A line makes no sense.
+    Invalid {
+        /// Which.
+        place: Place,
+        /// Why.
+        cause: String,
+    },
+    /// A configuration file cannot be read.
+    Unreadable(Arc<Path>, io::Error),
+    /// A password or ACL file cannot be read.
+    AccessFileUnreadable(Arc<Path>, io::Error),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Invalid { place, cause } => write!(out, "{place}: {cause}"),
+            Self::Unreadable(file, error) | Self::AccessFileUnreadable(file, error) => {
+                write!(out, "cannot read {}: {error}", file.display())
+            }
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Something that the operator should know about a configuration that works.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Note {
+    /// The level to log it at.
+    pub level: Level,
+    /// The line that it is about, if there is one.
+    pub place: Option<Place>,
+    /// What there is to know.
+    pub text: String,
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.level == Level::Warning {
+            out.write_str("Warning: ")?;
+        }
+        if let Some(place) = &self.place {
+            write!(out, "{place}: ")?;
+        }
+        out.write_str(&self.text)
+    }
+}

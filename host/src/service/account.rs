@@ -1,0 +1,93 @@
+//! Giving up root.
+
+use std::ffi::CString;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::{env, io};
+
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{self, Gid, Uid, User};
+
+use super::{Exit, Failure};
+
+/// Without a `user` line, the first of these that exists.
+const USUAL_USERS: [&str; 3] = ["mosquitto", "hikyaku", "nobody"];
+
+/// Becomes `user` if the process is root's, and returns a warning to log if it stays so.
+///
+/// As in Mosquitto, `PUID` and `PGID` in the environment beat `user`, and `UMASK_SET` sets the umask.
+/// A `store_folder` that does not exist yet is first made for that user, who may not be able to.
+pub fn drop_root(user: Option<&str>, store_folder: Option<&Path>) -> Result<Option<String>, Failure> {
+    if let Some(mask) = number_in_environment("UMASK_SET", 8)? {
+        umask(Mode::from_bits_truncate(mask));
+    }
+    if !Uid::effective().is_root() {
+        return Ok(None);
+    }
+    let account = Account::choose(user)?;
+    if account.uid.is_root() {
+        return Ok(Some("Warning: running as root. Name another `user` in the configuration.".into()));
+    }
+    if let Some(folder) = store_folder.filter(|folder| !folder.exists()) {
+        let explain = |error| format!("cannot make the store's folder {}: {error}", folder.display());
+        account.make_folder(folder).map_err(|error| Failure::new(Exit::Failed, explain(error)))?;
+    }
+    let explain = |error| format!("cannot become user {}: {error}", account.uid);
+    account.assume().map(|()| None).map_err(|error| Failure::new(Exit::Process, explain(error)))
+}
+
+struct Account {
+    uid: Uid,
+    gid: Gid,
+    /// For its supplementary groups. A bare number has none.
+    name: Option<CString>,
+}
+
+impl Account {
+    fn choose(user: Option<&str>) -> Result<Self, Failure> {
+        let gid = number_in_environment("PGID", 10)?.map(Gid::from_raw);
+        let known = match number_in_environment("PUID", 10)?.map(Uid::from_raw) {
+            Some(uid) => match User::from_uid(uid) {
+                Ok(Some(known)) => known,
+                _ => return Ok(Self { uid, gid: gid.unwrap_or(uid.as_raw().into()), name: None }),
+            },
+            None => look_up(user)?,
+        };
+        Ok(Self { uid: known.uid, gid: gid.unwrap_or(known.gid), name: CString::new(known.name).ok() })
+    }
+
+    fn make_folder(&self, folder: &Path) -> io::Result<()> {
+        folder.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))?;
+        DirBuilder::new().mode(0o700).create(folder)?;
+        // `components` drops a trailing slash, which would make even `lchown` follow a link put in its place.
+        std::os::unix::fs::lchown(folder.components().as_path(), Some(self.uid.as_raw()), Some(self.gid.as_raw()))
+    }
+
+    /// The user id goes last, since only root may change groups.
+    fn assume(&self) -> nix::Result<()> {
+        match &self.name {
+            Some(name) => unistd::initgroups(name, self.gid)?,
+            None => unistd::setgroups(&[self.gid])?,
+        }
+        unistd::setgid(self.gid)?;
+        unistd::setuid(self.uid)
+    }
+}
+
+/// `user mosquitto` only spells out the default, so it has the same stand-ins.
+fn look_up(user: Option<&str>) -> Result<User, Failure> {
+    let names = user.filter(|&name| name != USUAL_USERS[0]).map_or(USUAL_USERS.to_vec(), |name| vec![name]);
+    let found = names.iter().find_map(|name| User::from_name(name).transpose());
+    match found {
+        Some(Ok(user)) => Ok(user),
+        Some(Err(error)) => Err(Failure::new(Exit::Process, format!("cannot look up the user: {error}"))),
+        None => Err(Failure::new(Exit::Invalid, format!("there is no user named {}", names.join(" or ")))),
+    }
+}
+
+fn number_in_environment(name: &str, radix: u32) -> Result<Option<u32>, Failure> {
+    let Some(text) = env::var(name).ok().filter(|text| !text.is_empty()) else { return Ok(None) };
+    let invalid = |error| Failure::new(Exit::Invalid, format!("{name} in the environment: {error}"));
+    u32::from_str_radix(&text, radix).map(Some).map_err(invalid)
+}
