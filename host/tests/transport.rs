@@ -3,9 +3,15 @@
 use std::fs;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use hikyaku_host::config::{BridgeTls, Identity, Listener, ListenerTls, Protocol, TlsVersion};
 use hikyaku_host::transport::{Acceptor, Connector, Error, Flow, Transport};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::version::{TLS12, TLS13};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, SupportedProtocolVersion};
 use tungstenite::client::IntoClientRequest;
 use tungstenite::protocol::frame::Frame;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
@@ -77,6 +83,28 @@ fn shake(server: &Listener, client: &BridgeTls, host: &str) -> Result<(Transport
 
 fn connect(server: ListenerTls, client: BridgeTls) -> Result<(Transport, Transport), Error> {
     shake(&listener(server), &client, "localhost")
+}
+
+/// A handshake with a client that speaks one version, and signs with `ec.key` whatever its certificate.
+fn visit(
+    server: ListenerTls,
+    version: &'static SupportedProtocolVersion,
+    certificate: &str,
+) -> Result<(), Error> {
+    #[allow(deprecated, reason = "it picks ring, as the broker does")]
+    let builder = ClientConfig::builder_with_protocol_versions(&[version]);
+    let key = PrivateKeyDer::from_pem_file(file("ec.key")).unwrap();
+    let key = builder.crypto_provider().key_provider.load_private_key(key).unwrap();
+    let own = CertifiedKey::new(vec![CertificateDer::from_pem_file(file(certificate)).unwrap()], key);
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(file("ca.crt")).unwrap()).unwrap();
+    let config = builder
+        .with_root_certificates(roots)
+        .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
+    let mut client = ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap()).unwrap();
+    let mut server = Far::new(&listener(server));
+    while client.is_handshaking() && client.complete_io(&mut server).is_ok() {}
+    server.last.map(|_| assert!(server.transport.is_ready()))
 }
 
 #[track_caller]
@@ -160,22 +188,21 @@ mod stream {
     fn the_hello_names_the_host_the_protocol_and_the_versions() {
         let hello = |min_version| {
             let tls = BridgeTls { alpn: Some("x-amzn-mqtt-ca".into()), min_version, ..trusting("ca") };
-            let client = Connector::new(&tls, None).unwrap().connect("hub.example.invalid").unwrap();
-            let mut acceptor = rustls::server::Acceptor::default();
-            acceptor.read_tls(&mut client.output()).unwrap();
-            acceptor.accept().unwrap().unwrap()
+            Connector::new(&tls, None).unwrap().connect("hub.example.invalid").unwrap().output().to_vec()
         };
-        let offers_12 = |accepted: &rustls::server::Accepted| {
-            accepted
-                .client_hello()
-                .cipher_suites()
-                .contains(&rustls::CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256)
-        };
-        let accepted = hello(TlsVersion::V12);
-        assert_eq!(accepted.client_hello().server_name(), Some("hub.example.invalid"));
-        assert!(accepted.client_hello().alpn().unwrap().eq([b"x-amzn-mqtt-ca"]));
-        assert!(offers_12(&accepted));
-        assert!(!offers_12(&hello(TlsVersion::V13)));
+        let holds = |hello: &[u8], part: &[u8]| hello.windows(part.len()).any(|window| window == part);
+        let usual = hello(TlsVersion::V12);
+        assert!(holds(&usual, b"\x13hub.example.invalid") && holds(&usual, b"\x0ex-amzn-mqtt-ca"));
+        // The supported_versions extension (RFC 8446 section 4.2.1).
+        assert!(holds(&usual, b"\0\x2b\0\x05\x04\x03\x04\x03\x03"));
+        assert!(holds(&hello(TlsVersion::V13), b"\0\x2b\0\x03\x02\x03\x04"));
+    }
+
+    #[test]
+    fn a_listener_refuses_versions_below_its_lowest() {
+        let strict = || ListenerTls { min_version: TlsVersion::V13, ..mutual() };
+        visit(strict(), &TLS13, "client.crt").unwrap();
+        assert_fails(visit(strict(), &TLS12, "client.crt"), "no version or cipher in common");
     }
 
     #[test]
@@ -364,36 +391,11 @@ mod client_certificates {
     /// A certificate is public, so showing one must not be enough.
     #[test]
     fn a_certificate_without_its_key_is_refused_in_both_tls_versions() {
-        use rustls::pki_types::pem::PemObject;
-        use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-        use rustls::sign::{CertifiedKey, SingleCertAndKey};
-        use std::sync::Arc;
-
-        let attempt = |version, certificate| {
-            #[allow(deprecated, reason = "it picks ring, as the broker does")]
-            let builder = rustls::ClientConfig::builder_with_protocol_versions(&[version]);
-            let key = PrivateKeyDer::from_pem_file(file("ec.key")).unwrap();
-            let chain = vec![CertificateDer::from_pem_file(file(certificate)).unwrap()];
-            let own = CertifiedKey::new(
-                chain,
-                builder.crypto_provider().key_provider.load_private_key(key).unwrap(),
-            );
-            let mut roots = rustls::RootCertStore::empty();
-            roots.add(CertificateDer::from_pem_file(file("ca.crt")).unwrap()).unwrap();
-            let config = builder
-                .with_root_certificates(roots)
-                .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
-            let mut client =
-                rustls::ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap()).unwrap();
-            let mut server = Far::new(&listener(mutual()));
-            while client.is_handshaking() && client.complete_io(&mut server).is_ok() {}
-            server.last.map(|_| assert!(server.transport.is_ready()))
-        };
-        for version in rustls::ALL_VERSIONS {
-            attempt(version, "client-v1.crt").unwrap();
+        for version in [&TLS12, &TLS13] {
+            visit(mutual(), version, "client-v1.crt").unwrap();
             // Both of these are good certificates, of other keys.
-            assert!(attempt(version, "ca.crt").is_err());
-            assert!(attempt(version, "server-v1.crt").is_err());
+            assert!(visit(mutual(), version, "ca.crt").is_err());
+            assert!(visit(mutual(), version, "server-v1.crt").is_err());
         }
     }
 }
