@@ -31,7 +31,8 @@ impl Command {
         let settings = Source { file: Some(self.file.clone()), ..Source::default() }.read()?.settings;
         let mut lines = Vec::new();
         for (way, heading) in [(Way::Out, "Published here"), (Way::In, "Published on a far broker")] {
-            let mut found: Vec<_> = settings.bridges.iter().flat_map(|bridge| self.carriers(&bridge.rules, way)).collect();
+            let mut found: Vec<_> =
+                settings.bridges.iter().flat_map(|bridge| self.carriers(&bridge.rules, way)).collect();
             if found.is_empty() {
                 found.push("no bridge carries it".into());
             }
@@ -42,7 +43,11 @@ impl Command {
             lines.extend(found.iter().map(|line| format!("  {line}")));
         }
         if self.user.is_some() || self.client_id.is_some() {
-            lines.push(self.user.as_ref().map_or("An anonymous client:".into(), |user| format!("User {}:", Escaped(user))));
+            lines.push(
+                self.user
+                    .as_ref()
+                    .map_or("An anonymous client:".into(), |user| format!("User {}:", Escaped(user))),
+            );
             lines.extend(self.rights(&settings)?.iter().map(|line| format!("  {line}")));
         }
         Ok(lines.join("\n") + "\n")
@@ -50,7 +55,9 @@ impl Command {
 
     /// A message leaves once for each distinct far topic. It comes in by the first rule that renames it.
     fn carriers(&self, bridge: &Bridge, way: Way) -> Vec<String> {
-        let carried = |rule| Some((rule, hikyaku_core::config::Rule::carry(rule, way, self.topic.as_bytes())?.concat()));
+        let carried = |rule| {
+            Some((rule, hikyaku_core::config::Rule::carry(rule, way, self.topic.as_bytes())?.concat()))
+        };
         let mut matches: Vec<_> = bridge.rules.iter().filter_map(carried).collect();
         if way == Way::In {
             matches.sort_by_key(|(rule, _)| !rule.renames());
@@ -84,12 +91,16 @@ impl Command {
             };
             let file = listener.acl_file.as_deref();
             let acl = file.map(config::read_acl).transpose()?;
-            let client_id = if listener.rules.use_username_as_clientid { &self.user } else { &self.client_id };
-            let [read, write] = [Access::Read, Access::Write]
-                .map(|access| if self.allows(acl.as_ref(), client_id.as_deref(), access) { "may" } else { "may not" });
+            let client_id =
+                if listener.rules.use_username_as_clientid { &self.user } else { &self.client_id };
+            let [read, write] = [Access::Read, Access::Write].map(|access| {
+                if self.allows(acl.as_ref(), client_id.as_deref(), access) { "may" } else { "may not" }
+            });
             let authority = file.unwrap_or(Path::new("no acl_file")).display();
             lines.push(match &listener.rules.mount_point {
-                mount if self.topic.starts_with(mount) => format!("listener {name}: {read} read, {write} write ({authority})"),
+                mount if self.topic.starts_with(mount) => {
+                    format!("listener {name}: {read} read, {write} write ({authority})")
+                }
                 mount => format!("listener {name}: cannot reach it from the mount point {mount}"),
             });
         }
@@ -98,11 +109,14 @@ impl Command {
 
     fn allows(&self, acl: Option<&Acl>, client_id: Option<&str>, access: Access) -> bool {
         // No topic holds U+0000, so an identifier that was not given matches no `%c`.
-        let (client_id, user) = (client_id.unwrap_or("\0").as_bytes(), self.user.as_deref().map(str::as_bytes));
+        let (client_id, user) =
+            (client_id.unwrap_or("\0").as_bytes(), self.user.as_deref().map(str::as_bytes));
         acl.is_none_or(|acl| acl.allows(client_id, user, access, self.topic.as_bytes()))
     }
 }
 
 fn topic_name(text: &str) -> Result<String, &'static str> {
-    topic::is_valid_name(text.as_bytes()).then(|| text.into()).ok_or("a topic name is not empty, and has no + or #")
+    topic::is_valid_name(text.as_bytes())
+        .then(|| text.into())
+        .ok_or("a topic name is not empty, and has no + or #")
 }

@@ -70,7 +70,8 @@ fn overlap(one: &str, other: &str) -> bool {
 }
 
 fn is_own(settings: &Settings, address: &Address) -> bool {
-    let is_loopback = address.host == "localhost" || address.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let is_loopback =
+        address.host == "localhost" || address.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     is_loopback && settings.listeners.iter().any(|listener| listener.socket.port() == address.port)
 }
 
@@ -85,10 +86,19 @@ pub(super) fn losses(settings: &Settings, blocks: &[Block], seen: &Seen) -> Vec<
             && bridge.session_expiry_interval.is_some_and(|seconds| seconds < u32::MAX);
         let risks = [
             (sends && bridge.local_cleansession, "queues nothing in an outage: `local_cleansession true`"),
-            (receives && bridge.cleansession, "misses what the far side gets in an outage: `cleansession true`"),
-            (receives && expires, "loses its far session in an outage longer than `bridge_session_expiry_interval`"),
+            (
+                receives && bridge.cleansession,
+                "misses what the far side gets in an outage: `cleansession true`",
+            ),
+            (
+                receives && expires,
+                "loses its far session in an outage longer than `bridge_session_expiry_interval`",
+            ),
             (bridge.start_type == StartType::Once, "does not dial again after an outage: `start_type once`"),
-            (sends && bridge.queue_full == WhenFull::DropOldest, "drops its oldest messages in a long outage: `bridge_queue_full drop_oldest`"),
+            (
+                sends && bridge.queue_full == WhenFull::DropOldest,
+                "drops its oldest messages in a long outage: `bridge_queue_full drop_oldest`",
+            ),
         ];
         let found = risks.into_iter().filter(|(applies, _)| *applies);
         notes.extend(found.map(|(_, risk)| block.place.warning(block.about(risk))));
@@ -100,7 +110,10 @@ pub(super) fn losses(settings: &Settings, blocks: &[Block], seen: &Seen) -> Vec<
     let has_queues = !blocks.is_empty() || !settings.broker.sharing.declared.is_empty();
     let mut warn = |option, text| notes.extend(seen.get(option).map(|place| place.warning(text)));
     if !persistence.enabled && has_queues {
-        warn("persistence", "with `persistence false` the queues of bridges and groups do not survive a restart");
+        warn(
+            "persistence",
+            "with `persistence false` the queues of bridges and groups do not survive a restart",
+        );
     } else if persistence.enabled && persistence.sync_interval.is_some() {
         warn("persistence_sync", "a power cut loses what was acknowledged since the last `persistence_sync`");
     }
@@ -123,7 +136,10 @@ const IF_GIVEN: &[(&str, &str)] = &[
     ("max_queued_messages", "This limits sessions only. A bridge or group has a limit of its own."),
     ("max_queued_bytes", "This limits sessions only. A bridge or group has a limit of its own."),
     ("retry_interval", "MQTT 3 clients get a message again after this time. Mosquitto 2 ignores it."),
-    ("acl_file", "A bridge that dials in with MQTT 3 is disconnected when it is denied a QoS 1 or 2 message."),
+    (
+        "acl_file",
+        "A bridge that dials in with MQTT 3 is disconnected when it is denied a QoS 1 or 2 message.",
+    ),
     ("connection", "A bridge's queue outlives outages and reloads. When it is full, publishes are refused."),
     ("local_username", "This login is checked, and the user's ACL applies to the bridge."),
     ("idle_timeout", "This does end a lazy link: pings do not count as traffic."),
@@ -133,16 +149,57 @@ const IF_GIVEN: &[(&str, &str)] = &[
 pub(super) fn differences(settings: &Settings, seen: &Seen) -> Vec<Note> {
     let any_bridge = |test: fn(&Bridge) -> bool| settings.bridges.iter().any(|bridge| test(&bridge.rules));
     let by_value = [
-        ("persistence", settings.persistence.enabled, "An acknowledgement waits until its message is on disk."),
-        ("log_dest", settings.log.destinations.contains(&crate::log::Destination::Syslog), "The syslog tag is `hikyaku`."),
-        ("start_type", any_bridge(|bridge| bridge.start_type == StartType::Lazy), "A lazy bridge does not dial at the start."),
-        ("cleansession", any_bridge(|bridge| bridge.cleansession && !bridge.local_cleansession), "The local queue is kept; only `local_cleansession true` drops it."),
-        ("connection", any_bridge(|bridge| bridge.protocol_version.is_none()), "Without `bridge_protocol_version` a bridge falls back from MQTT 3.1.1 to 3.1."),
-        ("bridge_protocol_version", any_bridge(|bridge| bridge.protocol_version == Some(Version::V5) && !bridge.cleansession && bridge.session_expiry_interval.is_none()), "An MQTT 5 bridge asks the far side to keep its session for ever."),
-        ("address", any_bridge(|bridge| bridge.addresses.len() > 1 && !bridge.round_robin), "A working link is left only when the first address has accepted CONNECT."),
-        ("bridge_certfile", settings.bridges.iter().filter_map(|bridge| bridge.tls.as_ref()).any(|tls| tls.certfile.is_some() && tls.cafile.is_none() && tls.capath.is_none()), "A certificate alone turns TLS on, with the system's authorities."),
+        (
+            "persistence",
+            settings.persistence.enabled,
+            "An acknowledgement waits until its message is on disk.",
+        ),
+        (
+            "log_dest",
+            settings.log.destinations.contains(&crate::log::Destination::Syslog),
+            "The syslog tag is `hikyaku`.",
+        ),
+        (
+            "start_type",
+            any_bridge(|bridge| bridge.start_type == StartType::Lazy),
+            "A lazy bridge does not dial at the start.",
+        ),
+        (
+            "cleansession",
+            any_bridge(|bridge| bridge.cleansession && !bridge.local_cleansession),
+            "The local queue is kept; only `local_cleansession true` drops it.",
+        ),
+        (
+            "connection",
+            any_bridge(|bridge| bridge.protocol_version.is_none()),
+            "Without `bridge_protocol_version` a bridge falls back from MQTT 3.1.1 to 3.1.",
+        ),
+        (
+            "bridge_protocol_version",
+            any_bridge(|bridge| {
+                bridge.protocol_version == Some(Version::V5)
+                    && !bridge.cleansession
+                    && bridge.session_expiry_interval.is_none()
+            }),
+            "An MQTT 5 bridge asks the far side to keep its session for ever.",
+        ),
+        (
+            "address",
+            any_bridge(|bridge| bridge.addresses.len() > 1 && !bridge.round_robin),
+            "A working link is left only when the first address has accepted CONNECT.",
+        ),
+        (
+            "bridge_certfile",
+            settings
+                .bridges
+                .iter()
+                .filter_map(|bridge| bridge.tls.as_ref())
+                .any(|tls| tls.certfile.is_some() && tls.cafile.is_none() && tls.capath.is_none()),
+            "A certificate alone turns TLS on, with the system's authorities.",
+        ),
     ];
-    let by_value = by_value.into_iter().filter_map(|(option, applies, text)| applies.then_some((option, text)));
+    let by_value =
+        by_value.into_iter().filter_map(|(option, applies, text)| applies.then_some((option, text)));
     let given = IF_GIVEN.iter().copied().chain(by_value).filter(|(option, _)| seen.contains_key(option));
     let absent = IF_ABSENT.iter().copied().filter(|(option, _)| !seen.contains_key(option));
     let note = |(option, text): (&str, &str)| Note {

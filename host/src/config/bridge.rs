@@ -56,7 +56,10 @@ pub(super) const TRANSPORT: Options<Block> = &[
     ("bridge_keyfile", |b, v| v.set(&mut b.tls.keyfile)),
     ("bridge_insecure", |b, v| v.set(&mut b.tls.insecure)),
     ("bridge_tls_version", |b, v| v.set(&mut b.tls.min_version)),
-    ("bridge_alpn", |b, v| if v.text.len() < 256 { v.set(&mut b.tls.alpn) } else { Err("is too long".into()) }),
+    (
+        "bridge_alpn",
+        |b, v| if v.text.len() < 256 { v.set(&mut b.tls.alpn) } else { Err("is too long".into()) },
+    ),
 ];
 
 const RELOAD_TYPES: &[(&str, bool)] = &[("lazy", false), ("immediate", true)];
@@ -131,7 +134,8 @@ impl Block {
             Err("has a `remote_password` but no `remote_username`, which only MQTT 5 allows")
         } else if self.tls.certfile.is_some() != self.tls.keyfile.is_some() {
             Err("needs both `bridge_certfile` and `bridge_keyfile`, or neither")
-        } else if bridge.notifications && !hikyaku_core::topic::is_valid_name(bridge.state_topic().as_bytes()) {
+        } else if bridge.notifications && !hikyaku_core::topic::is_valid_name(bridge.state_topic().as_bytes())
+        {
             Err("has a client identifier that cannot be part of its state topic; set `notification_topic`")
         } else {
             Ok(())
@@ -159,7 +163,8 @@ fn field(value: Value<'_>) -> Outcome<String> {
 
 fn address(word: &str) -> Option<Address> {
     let is_ipv6 = |text: &str| text.split('%').next().is_some_and(|bare| bare.parse::<Ipv6Addr>().is_ok());
-    let is_name = |text: &str| !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "-._".contains(c));
+    let is_name =
+        |text: &str| !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "-._".contains(c));
     let with_port = |host: &str, port| {
         let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
         (port > 0 && (is_ipv6(host) || is_name(host))).then(|| Address { host: host.into(), port })

@@ -41,7 +41,10 @@ pub(super) const BROKER: Options<Config> = &[
 ];
 
 pub(super) const LIMITS: Options<Limits> = &[
-    ("memory_limit", |l, v| if v.integer()? == 0 { Ok(()) } else { v.at_least(1 << 16, &mut l.memory_limit) }),
+    (
+        "memory_limit",
+        |l, v| if v.integer()? == 0 { Ok(()) } else { v.at_least(1 << 16, &mut l.memory_limit) },
+    ),
     ("max_packet_size", |l, v| v.at_least(20, &mut l.max_packet_size)),
     ("max_connect_size", |l, v| v.at_least(20, &mut l.max_connect_size)),
     ("message_size_limit", |l, v| v.limit(&mut l.message_size_limit)),
@@ -147,7 +150,8 @@ fn span(value: Value<'_>) -> Outcome<Option<Duration>> {
     const UNITS: [(char, u64); 6] =
         [('s', 1), ('h', 3600), ('d', DAY), ('w', 7 * DAY), ('m', 30 * DAY), ('y', 365 * DAY)];
     let word = value.word().to_ascii_lowercase();
-    let seconds = |&(unit, length)| Some(u64::from(word.strip_suffix::<char>(unit)?.parse::<u32>().ok()?) * length);
+    let seconds =
+        |&(unit, length)| Some(u64::from(word.strip_suffix::<char>(unit)?.parse::<u32>().ok()?) * length);
     match UNITS.iter().find_map(seconds) {
         Some(seconds) => Ok((seconds > 0).then(|| Duration::from_secs(seconds))),
         None => value.expected("a number and then s, h, d, w, m (months) or y"),

@@ -81,7 +81,8 @@ impl Block {
     }
 
     pub fn finish(self, notes: &mut Vec<Note>) -> Result<Listener, Error> {
-        let tls = self.finish_tls(notes).map_err(|cause| self.place.error(format!("this listener {cause}")))?;
+        let tls =
+            self.finish_tls(notes).map_err(|cause| self.place.error(format!("this listener {cause}")))?;
         let Self { mut listener, access, .. } = self;
         let is_local = matches!(listener.socket, Socket::Tcp { host: Host::Loopback, .. });
         let rules = &mut listener.rules;
@@ -106,10 +107,13 @@ impl Block {
         match [&tls.certfile, &tls.keyfile].map(|file| !file.as_os_str().is_empty()) {
             [true, false] => Err("has a `certfile` but no `keyfile`"),
             [false, true] => Err("has a `keyfile` but no `certfile`"),
-            [false, false] if has_authority => Err("has a `cafile` or `capath` but no `certfile` and `keyfile`"),
+            [false, false] if has_authority => {
+                Err("has a `cafile` or `capath` but no `certfile` and `keyfile`")
+            }
             [false, false] => {
                 if tls != ListenerTls::default() {
-                    let text = "this listener has no `certfile`, so it is plain text and its TLS options do nothing";
+                    let text =
+                        "this listener has no `certfile`, so it is plain text and its TLS options do nothing";
                     notes.push(self.place.warning(text));
                 }
                 Ok(None)

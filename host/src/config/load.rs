@@ -70,7 +70,8 @@ fn read(path: &Path) -> Result<Vec<u8>, Error> {
 }
 
 pub(crate) fn read_acl(path: &Path) -> Result<Acl, Error> {
-    Acl::parse(&text::clean(path, &read(path)?)?).map_err(|error| Place::new(path, error.line).error(error.cause))
+    Acl::parse(&text::clean(path, &read(path)?)?)
+        .map_err(|error| Place::new(path, error.line).error(error.cause))
 }
 
 /// A warning if the file's mode has any of these bits for other users.

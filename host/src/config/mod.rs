@@ -31,7 +31,7 @@ pub(crate) use self::load::read_acl;
 pub use self::parser::{Parsed, option_names, parse};
 pub use self::report::{Error, Note, Place};
 pub use self::settings::{
-    Bridge, BridgeSocket, BridgeTls, DEFAULT_PORT, Family, Host, Identity, Listener, ListenerTls, Persistence,
-    Protocol, Settings, Socket, TcpKeepalive, TlsVersion,
+    Bridge, BridgeSocket, BridgeTls, DEFAULT_PORT, Family, Host, Identity, Listener, ListenerTls,
+    Persistence, Protocol, Settings, Socket, TcpKeepalive, TlsVersion,
 };
 pub use self::source::Source;

@@ -70,7 +70,9 @@ impl Settings {
 
     /// Whether only this machine can connect, as when no listener is configured.
     pub fn is_local_only(&self) -> bool {
-        self.listeners.iter().all(|listener| matches!(listener.socket, Socket::Tcp { host: Host::Loopback, .. }))
+        self.listeners
+            .iter()
+            .all(|listener| matches!(listener.socket, Socket::Tcp { host: Host::Loopback, .. }))
     }
 }
 

@@ -86,7 +86,11 @@ impl<'a> Value<'a> {
             _ => (unsigned, 10),
         };
         let Some(size) = u64::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with('+')) else {
-            return self.expected(if radix == 8 { "an octal number after a leading 0" } else { "a whole number" });
+            return self.expected(if radix == 8 {
+                "an octal number after a leading 0"
+            } else {
+                "a whole number"
+            });
         };
         if radix == 8 && size > 7 {
             self.warn("a leading 0 makes this number octal")?;

@@ -54,7 +54,9 @@ impl Logger {
             return;
         }
         let line = Line { level, time: SystemTime::now(), text: text.into() };
-        if let Some(topic) = topic(level).filter(|_| state.settings.destinations.contains(&Destination::Topic)) {
+        if let Some(topic) =
+            topic(level).filter(|_| state.settings.destinations.contains(&Destination::Topic))
+        {
             if state.announcements.len() < MOST_ANNOUNCEMENTS {
                 let stamped = state.settings.stamp(line.time, text);
                 state.announcements.push((topic, stamped));

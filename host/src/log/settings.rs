@@ -32,7 +32,12 @@ impl LogSettings {
         let mut line = String::new();
         if self.timestamp {
             // A format that can only be parsed, such as `%#z`, cuts the stamp short.
-            write!(line, "{}: ", DateTime::<Local>::from(time).format_with_items(self.timestamp_format.0.iter())).ok();
+            write!(
+                line,
+                "{}: ",
+                DateTime::<Local>::from(time).format_with_items(self.timestamp_format.0.iter())
+            )
+            .ok();
         }
         line + text
     }

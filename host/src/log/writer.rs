@@ -89,7 +89,11 @@ impl Writer {
     }
 
     fn warn(&mut self, text: String) {
-        self.write(&Line { level: Level::Warning, time: SystemTime::now(), text: format!("Warning: {text}") });
+        self.write(&Line {
+            level: Level::Warning,
+            time: SystemTime::now(),
+            text: format!("Warning: {text}"),
+        });
     }
 
     /// A destination that fails has nowhere to say so. It is tried again with the next line.
@@ -127,7 +131,8 @@ struct Syslog {
 impl Syslog {
     fn new(socket: PathBuf, local: Option<u8>) -> Self {
         let facility = local.and_then(|n| format!("local{n}").parse().ok()).unwrap_or(Facility::LOG_DAEMON);
-        let format = Formatter3164 { facility, hostname: None, process: "hikyaku".into(), pid: std::process::id() };
+        let format =
+            Formatter3164 { facility, hostname: None, process: "hikyaku".into(), pid: std::process::id() };
         Self { socket, format, link: None }
     }
 

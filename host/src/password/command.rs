@@ -63,10 +63,12 @@ impl Command {
         }
         let failed = |error: io::Error| format!("cannot update {}: {error}", self.file.display());
         // A symbolic link is kept, and its target replaced.
-        let path = fs::canonicalize(&self.file).or_else(|_| std::path::absolute(&self.file)).map_err(failed)?;
+        let path =
+            fs::canonicalize(&self.file).or_else(|_| std::path::absolute(&self.file)).map_err(failed)?;
         let folder_path = path.parent().unwrap_or(&path);
         // The folder is what is locked against a second run, because the file does not outlive this one.
-        let folder = File::open(folder_path).and_then(|folder| folder.lock().map(|()| folder)).map_err(failed)?;
+        let folder =
+            File::open(folder_path).and_then(|folder| folder.lock().map(|()| folder)).map_err(failed)?;
         let old = if self.create { Vec::new() } else { text::read(&path).map_err(failed)? };
         let new = self.edit(&old, new_entry)?;
         Ok(replace(folder_path, &path, &new).and_then(|()| folder.sync_all()).map_err(failed)?)
@@ -127,7 +129,8 @@ fn ask(prompt: &str) -> io::Result<String> {
 
 /// A name that reads back from the file as it was written.
 fn user_name(name: &str) -> std::result::Result<String, &'static str> {
-    if name.is_empty() || name.len() > u16::MAX.into() || name.contains(|c: char| c == ':' || c.is_control()) {
+    if name.is_empty() || name.len() > u16::MAX.into() || name.contains(|c: char| c == ':' || c.is_control())
+    {
         Err("a name is 1 to 65535 bytes, with no colon or control character")
     } else if text::content(name.as_bytes()) != Ok(name) {
         Err("a name cannot start with # or a blank, or end with a blank")

@@ -32,7 +32,9 @@ impl Scheme {
     fn digest(&self, password: &[u8], salt: &[u8], len: usize) -> Option<Vec<u8>> {
         let mut digest = vec![0; len];
         match self {
-            Self::Sha512 => digest = Sha512::new().chain_update(password).chain_update(salt).finalize().to_vec(),
+            Self::Sha512 => {
+                digest = Sha512::new().chain_update(password).chain_update(salt).finalize().to_vec()
+            }
             Self::Pbkdf2(rounds) => pbkdf2::pbkdf2_hmac::<Sha512>(password, salt, rounds.get(), &mut digest),
             Self::Argon2id(costs) => Argon2::new(Algorithm::Argon2id, Version::V0x13, costs.clone())
                 .hash_password_into(password, salt, &mut digest)
@@ -73,10 +75,13 @@ impl FromStr for Hash {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const DAMAGED: &str = "the hash is damaged, or was not made by `hikyaku passwd` or `mosquitto_passwd`";
+        const DAMAGED: &str =
+            "the hash is damaged, or was not made by `hikyaku passwd` or `mosquitto_passwd`";
         let (scheme, salt, digest) = match text.split('$').collect::<Vec<_>>()[..] {
             ["", "6", salt, digest] => (Scheme::Sha512, salt, digest),
-            ["", "7", rounds, salt, digest] => (Scheme::Pbkdf2(rounds.parse().or(Err(DAMAGED))?), salt, digest),
+            ["", "7", rounds, salt, digest] => {
+                (Scheme::Pbkdf2(rounds.parse().or(Err(DAMAGED))?), salt, digest)
+            }
             ["", "argon2id", "v=19", costs, salt, digest] => {
                 (Scheme::Argon2id(argon2_costs(costs).ok_or(DAMAGED)?), salt, digest)
             }

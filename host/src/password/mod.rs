@@ -28,7 +28,11 @@ impl Passwords {
     /// Answers the core's question.
     pub fn check(&self, login: &Login) -> Verdict {
         let password = login.password.as_ref().map(Secret::expose);
-        if self.accepts(login.listener, &login.username, password) { Verdict::Accepted } else { Verdict::Rejected }
+        if self.accepts(login.listener, &login.username, password) {
+            Verdict::Accepted
+        } else {
+            Verdict::Rejected
+        }
     }
 
     /// Whether the listener has a password file, and the user has this password in it.
@@ -70,7 +74,8 @@ impl PasswordFile {
     /// The hash to spend time on for an unknown user. Hashes differ in cost, so a name always gets the same
     /// one, chosen with a key that outsiders do not have.
     fn stand_in(&self, username: &str) -> Option<&Hash> {
-        let mixed = Sha512::new().chain_update(self.hashes.first()?.digest()).chain_update(username).finalize();
+        let mixed =
+            Sha512::new().chain_update(self.hashes.first()?.digest()).chain_update(username).finalize();
         self.hashes.get(usize::from_le_bytes(*mixed.first_chunk()?) % self.hashes.len())
     }
 }
@@ -96,7 +101,8 @@ mod tests {
     #[test]
     fn unknown_names_are_spread_over_the_real_hashes_and_never_log_in() {
         let line = |user| format!("{user}:{}\n", Hash::new(Scheme::Sha512, b"secret").unwrap());
-        let file = PasswordFile::parse(Path::new("passwords"), ["a", "b", "c"].map(line).concat().as_bytes()).unwrap();
+        let file = PasswordFile::parse(Path::new("passwords"), ["a", "b", "c"].map(line).concat().as_bytes())
+            .unwrap();
         let mut chosen = HashSet::new();
         for name in (0..200).map(|number| format!("guess{number}")) {
             let stand_in = file.stand_in(&name).unwrap();

@@ -58,10 +58,16 @@ impl Account {
     }
 
     fn make_folder(&self, folder: &Path) -> io::Result<()> {
-        folder.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))?;
+        folder
+            .parent()
+            .map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))?;
         DirBuilder::new().mode(0o700).create(folder)?;
         // `components` drops a trailing slash, which would make even `lchown` follow a link put in its place.
-        std::os::unix::fs::lchown(folder.components().as_path(), Some(self.uid.as_raw()), Some(self.gid.as_raw()))
+        std::os::unix::fs::lchown(
+            folder.components().as_path(),
+            Some(self.uid.as_raw()),
+            Some(self.gid.as_raw()),
+        )
     }
 
     /// The user id goes last, since only root may change groups.

@@ -64,7 +64,8 @@ impl From<config::Error> for Failure {
 
 /// Goes into the background, in the same working directory. It forks, so it comes before any thread.
 pub fn daemonize() -> Result<(), Failure> {
-    nix::unistd::daemon(true, false).map_err(|error| Failure::new(Exit::Process, format!("cannot detach: {error}")))
+    nix::unistd::daemon(true, false)
+        .map_err(|error| Failure::new(Exit::Process, format!("cannot detach: {error}")))
 }
 
 /// A file that holds this process's id, and is removed on drop.
@@ -75,7 +76,8 @@ impl PidFile {
     /// Writes the file, over any that a crash left.
     pub fn create(path: &Path) -> Result<Self, Failure> {
         let explain = |error| format!("cannot write the pid file {}: {error}", path.display());
-        fs::write(path, std::process::id().to_string()).map_err(|error| Failure::new(Exit::Process, explain(error)))?;
+        fs::write(path, std::process::id().to_string())
+            .map_err(|error| Failure::new(Exit::Process, explain(error)))?;
         Ok(Self(path.into()))
     }
 }
@@ -103,7 +105,9 @@ pub enum State {
 pub fn notify(state: State) {
     let message = match state {
         State::Ready => vec![NotifyState::Ready],
-        State::Reloading => [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect(),
+        State::Reloading => {
+            [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect()
+        }
         State::Stopping => vec![NotifyState::Stopping],
         State::Alive => vec![NotifyState::Watchdog],
     };

@@ -46,7 +46,8 @@ impl Parser {
                     self.settings.listeners.push(block.clone().finish(&mut self.notes)?);
                 }
             } else if self.default_listener == Some(index) && !has_port {
-                let text = "options for a listener have no effect here, before any `listener` line of this file";
+                let text =
+                    "options for a listener have no effect here, before any `listener` line of this file";
                 self.notes.push(block.place.warning(text));
             } else {
                 self.settings.listeners.push(block.finish(&mut self.notes)?);
@@ -59,7 +60,9 @@ impl Parser {
         let mut taken = HashMap::new();
         for block in &mut self.bridges {
             let bridge = block.finish(&mut self.notes)?;
-            for (what, key) in [("name", &bridge.rules.name), ("`local_clientid`", &bridge.rules.local_clientid)] {
+            for (what, key) in
+                [("name", &bridge.rules.name), ("`local_clientid`", &bridge.rules.local_clientid)]
+            {
                 if let Some(first) = taken.insert((what, key.clone()), block.place.clone()) {
                     let cause = format!("has the same {what} as the one at {first}: {}", Escaped(key));
                     return Err(block.place.error(block.about(&cause)));

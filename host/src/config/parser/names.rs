@@ -25,7 +25,10 @@ pub(super) enum Entry {
 }
 
 static ENTRIES: LazyLock<BTreeMap<&str, Entry>> = LazyLock::new(|| {
-    fn rows<T>(table: Options<T>, kind: fn(Setter<T>) -> Entry) -> impl Iterator<Item = (&'static str, Entry)> {
+    fn rows<T>(
+        table: Options<T>,
+        kind: fn(Setter<T>) -> Entry,
+    ) -> impl Iterator<Item = (&'static str, Entry)> {
         table.iter().map(move |&(name, set)| (name, kind(set)))
     }
     rows(structure::OPTIONS, Entry::Structure)

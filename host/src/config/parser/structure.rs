@@ -30,7 +30,8 @@ fn include_dir(parser: &mut Parser, value: Value<'_>) -> Outcome {
     if !parser.cursor.may_include {
         return Err("is allowed only in the main file".into());
     }
-    let list = || fs::read_dir(value.text)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<PathBuf>>>();
+    let list =
+        || fs::read_dir(value.text)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<PathBuf>>>();
     let mut files = list().map_err(|error| format!("cannot read {}: {error}", Escaped(value.text)))?;
     files.retain(|file| file.extension().is_some_and(|ending| ending == "conf") && !file.is_dir());
     files.sort_by_cached_key(|file| (file.as_os_str().to_ascii_lowercase(), file.clone()));
