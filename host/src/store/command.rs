@@ -1,0 +1,296 @@
+//! `hikyaku store`: looking into a store, and emptying a queue.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use hikyaku_core::codec::{Properties, QoS, property};
+use hikyaku_core::log::{Escaped, Level};
+use hikyaku_core::store::{Change, ChangeWriter, Label, Load, LoadTicket, Record};
+use hikyaku_core::{Instant, Message};
+use serde_json::{Value, json};
+
+use super::frame::VERSION;
+use super::journal::Subject;
+use super::name::{DAMAGED, Name};
+use super::queues::ALL;
+use super::{Disk, Error, Folder, Log, Options, Store};
+
+/// Works on a store without a broker.
+#[derive(Clone, Debug, PartialEq, Eq, clap::Subcommand)]
+pub enum Command {
+    /// List sessions, queues, sizes and damage, and change nothing
+    Inspect,
+    /// Write a queue's messages as JSON lines, and change nothing
+    Export {
+        /// A name that `inspect` lists, or `queue:NUMBER`
+        queue: String,
+    },
+    /// Delete a queue's messages, and keep its session, group or bridge
+    Purge {
+        /// A name that `inspect` lists, or `queue:NUMBER`
+        queue: String,
+    },
+}
+
+impl Command {
+    /// Runs the command on the store in a folder. Only `inspect` may run beside a broker.
+    pub fn run(self, folder: &Path, out: &mut dyn Write) -> Result<(), Error> {
+        let unusable = |cause| Error::Unusable(folder.into(), cause);
+        let names =
+            if folder.exists() { Folder::unlocked(folder).list().map_err(unusable)? } else { Vec::new() };
+        if !names.iter().any(|name| Name::parse(name).is_some()) {
+            return Err(Error::Command(format!("there is no store in {}", folder.display())));
+        }
+        let (problems, options) = (Problems::default(), Options::new(fastrand::u64(..)));
+        let read = || Store::read(Box::new(Folder::unlocked(folder)), options, problems.log());
+        let mut out = BufWriter::new(out);
+        match self {
+            Self::Inspect => {
+                writeln!(out, "Store in {}, format {VERSION}", folder.display())?;
+                if Folder::is_in_use(folder) {
+                    writeln!(out, "A broker is using it. What it is changing may look like damage.")?;
+                }
+                inspect(&mut read()?, &mut out)?;
+                let aside = names.iter().filter(|name| name.ends_with(DAMAGED));
+                let aside = aside.map(|name| format!("{} has been set aside.", Escaped(name)));
+                let lines: Vec<_> = problems.take().into_iter().chain(aside).collect();
+                writeln!(out, "\nDamage: {}", if lines.is_empty() { "none" } else { "found" })?;
+                lines.iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+                return Ok(out.flush()?);
+            }
+            Self::Export { .. } if Folder::is_in_use(folder) => return Err(Error::Locked(folder.into())),
+            Self::Export { queue } => export(&mut read()?, &queue, &mut out)?,
+            Self::Purge { queue } => {
+                let mut store = Store::read(Box::new(Folder::lock(folder)?), options, problems.log())?;
+                purge(&mut store, &queue, &mut out)?;
+                store.close()?;
+            }
+        }
+        out.flush()?;
+        match problems.take().join("\n") {
+            lines if lines.is_empty() => Ok(()),
+            lines => Err(Error::Command(format!("done, but the store has problems:\n{lines}"))),
+        }
+    }
+}
+
+/// The errors and warnings that a store logs, each once.
+#[derive(Clone, Default)]
+struct Problems(Arc<Mutex<Vec<String>>>);
+
+impl Problems {
+    fn log(&self) -> Log {
+        let lines = self.0.clone();
+        Arc::new(move |level, line| {
+            let mut lines = lines.lock().unwrap_or_else(PoisonError::into_inner);
+            lines.extend((level <= Level::Warning).then(|| line.trim_start_matches("Store: ").into()));
+        })
+    }
+
+    fn take(&self) -> Vec<String> {
+        let mut lines = std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        lines.sort();
+        lines.dedup();
+        lines
+    }
+}
+
+/// What a store holds.
+#[derive(Default)]
+struct Contents {
+    queues: BTreeMap<u64, Queue>,
+    retained: Tally,
+    wills: Tally,
+    unreadable: u64,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Its owner's kind and name.
+    owner: Option<(&'static str, String)>,
+    subscriptions: u64,
+    messages: Tally,
+}
+
+#[derive(Default)]
+struct Tally {
+    count: u64,
+    bytes: u64,
+}
+
+impl Tally {
+    fn add(&mut self, count: u64, bytes: u64) {
+        self.count += count;
+        self.bytes += bytes;
+    }
+}
+
+impl Contents {
+    fn read(store: &mut Store) -> io::Result<Self> {
+        let mut contents = Self::default();
+        store.records(|key, value| match Record::decode(key, value) {
+            Ok(record) => contents.count(record),
+            Err(_) => contents.unreadable += 1,
+        })?;
+        for summary in store.queues()? {
+            contents.queue(summary.queue).messages.add(summary.len, summary.bytes);
+        }
+        Ok(contents)
+    }
+
+    fn queue(&mut self, number: u64) -> &mut Queue {
+        self.queues.entry(number).or_default()
+    }
+
+    fn count(&mut self, record: Record<'_>) {
+        let owner = |kind, name: &[u8]| Some((kind, Escaped(name).to_string()));
+        match record {
+            Record::Session { id, client_id, .. } => self.queue(id).owner = owner("session", client_id),
+            Record::Bridge { id, name, .. } => self.queue(id).owner = owner("bridge", name),
+            Record::Group { id, name, filter, .. } => {
+                self.queue(id).owner = owner("group", &[b"$share/", name, b"/", filter].concat());
+            }
+            Record::Subscription { session, .. } => self.queue(session).subscriptions += 1,
+            Record::Flight { session: queue, message: Some(message), .. }
+            | Record::Loose { queue, message, .. } => {
+                self.queue(queue).messages.add(1, message.len() as u64);
+            }
+            Record::Retained { message, .. } => self.retained.add(1, message.len() as u64),
+            Record::Will { message, .. } => self.wills.add(1, message.len() as u64),
+            _ => {}
+        }
+    }
+
+    fn find(&self, wanted: &str) -> Result<u64, Error> {
+        let is_named = |(number, queue): &(&u64, &Queue)| {
+            wanted == format!("queue:{number}")
+                || queue.owner.as_ref().is_some_and(|(_, name)| name == wanted)
+        };
+        let problem = match self.queues.iter().filter(is_named).collect::<Vec<_>>()[..] {
+            [(&number, _)] => return Ok(number),
+            [] => "no queue is",
+            _ => "more than one queue is",
+        };
+        let hint = "give a name that `store inspect` lists, or queue:NUMBER";
+        Err(Error::Command(format!("{problem} called {}: {hint}", Escaped(wanted))))
+    }
+}
+
+fn inspect(store: &mut Store, out: &mut impl Write) -> io::Result<()> {
+    for key in store.queues.runs.keys().copied().collect::<Vec<_>>() {
+        store.queues.read(&mut store.files, key)?;
+    }
+    let Contents { queues, retained, wills, unreadable } = Contents::read(store)?;
+    if unreadable > 0 {
+        store.log(Level::Error, format!("{unreadable} records make no sense."));
+    }
+    let files = &store.files.sizes;
+    writeln!(out, "Files: {} ({} bytes)", files.len(), files.values().sum::<u64>())?;
+    writeln!(out, "Retained messages: {} ({} bytes)", retained.count, retained.bytes)?;
+    writeln!(out, "Pending wills: {} ({} bytes)", wills.count, wills.bytes)?;
+    writeln!(out, "\n QUEUE  KIND     SUBSCRIPTIONS    MESSAGES         BYTES  NAME")?;
+    queues.into_iter().try_for_each(|(number, Queue { owner, subscriptions, messages })| {
+        let ((kind, name), Tally { count, bytes }) = (owner.unwrap_or(("-", "-".into())), messages);
+        writeln!(out, "{number:>6}  {kind:<7}  {subscriptions:>13}  {count:>10}  {bytes:>12}  {name}")
+    })
+}
+
+fn export(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Error> {
+    let queue = Contents::read(store)?.find(name)?;
+    // What is in flight comes first, then what was put back at the queue's front.
+    let mut front = BTreeMap::new();
+    store.records(|key, value| match Record::decode(key, value) {
+        Ok(Record::Flight { session, order, message: Some(message), .. }) if session == queue => {
+            front.insert((0, order), message.to_vec());
+        }
+        Ok(Record::Loose { queue: owner, position, message, .. }) if owner == queue => {
+            front.insert((1, position), message.to_vec());
+        }
+        _ => {}
+    })?;
+    let (stamp, log) = (store.journal.stamp, store.files.log.clone());
+    let mut write = |message: &[u8]| match Message::decode(message) {
+        Ok(message) => writeln!(out, "{}", to_json(&message, |time| stamp.wall_at(time))),
+        Err(error) => {
+            log(Level::Error, error.to_string());
+            Ok(())
+        }
+    };
+    front.values().try_for_each(|message| write(message))?;
+    let mut load = Load { ticket: LoadTicket::NONE, queue, positions: ALL, max_bytes: 1 << 20 };
+    while !load.positions.is_empty() {
+        let loaded = store.load(&load)?;
+        loaded.items.iter().try_for_each(|item| write(&item.message))?;
+        load.positions.start = loaded.next;
+    }
+    Ok(())
+}
+
+fn to_json(message: &Message<'_>, unix_millis: impl Fn(Instant) -> Option<u64>) -> Value {
+    let text = String::from_utf8_lossy;
+    let mut object = json!({
+        "topic": text(message.topic),
+        "qos": message.qos as u8,
+        "retain": message.retain,
+        "client_id": text(message.origin.client_id),
+        "username": message.origin.username.map(text),
+        "arrived_ms": unix_millis(message.arrival.time()),
+        "expiry_interval": message.expiry,
+    });
+    match str::from_utf8(message.payload) {
+        Ok(payload) => object["payload"] = payload.into(),
+        Err(_) => object["payload_base64"] = STANDARD.encode(message.payload).into(),
+    }
+    let mut pairs = Vec::new();
+    for found in Properties(message.properties).iter() {
+        let (name, value): (_, Value) = match found {
+            (property::PAYLOAD_FORMAT, property::Value::Number(format)) => ("payload_format", format.into()),
+            (property::CONTENT_TYPE, property::Value::Bytes(kind)) => ("content_type", text(kind).into()),
+            (property::RESPONSE_TOPIC, property::Value::Bytes(topic)) => {
+                ("response_topic", text(topic).into())
+            }
+            (_, property::Value::Bytes(data)) => ("correlation_data_base64", STANDARD.encode(data).into()),
+            (_, property::Value::Pair(name, value)) => {
+                pairs.push(json!([name, value]));
+                continue;
+            }
+            _ => continue,
+        };
+        object[name] = value;
+    }
+    if !pairs.is_empty() {
+        object["user_properties"] = pairs.into();
+    }
+    object
+}
+
+fn purge(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Error> {
+    let contents = Contents::read(store)?;
+    let queue = contents.find(name)?;
+    let (mut batch, mut kept) = (ChangeWriter::default(), 0);
+    batch.write(Change::Clear { queue });
+    store.records(|key, value| match Record::decode(key, value) {
+        // Its receiver may hold the packet identifier, and would take the next use of it for a repeat.
+        Ok(Record::Flight { session, label: Label { qos: QoS::ExactlyOnce, .. }, message, .. }) => {
+            kept += u64::from(session == queue && message.is_some());
+        }
+        Ok(Record::Flight { session: owner, .. } | Record::Loose { queue: owner, .. }) if owner == queue => {
+            batch.write(Change::Delete { key });
+        }
+        _ => {}
+    })?;
+    store.take_over()?;
+    store.record(Subject::Broker, batch.finish().into());
+    store.sync()?;
+    store.queues.has_shrunk = true;
+    while store.step() {}
+    writeln!(out, "Deleted {} messages.", contents.queues[&queue].messages.count - kept)?;
+    if kept > 0 {
+        writeln!(out, "Kept {kept} whose QoS 2 delivery has begun.")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,163 @@
+//! All that the store asks of a file system, and the real one.
+
+use std::fs::{self, OpenOptions, TryLockError};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+#[cfg(unix)]
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use super::Error;
+
+/// One flat folder. Nothing in it need survive a power cut until it has been synced.
+pub trait Disk: Send {
+    /// The names of its files.
+    fn list(&self) -> io::Result<Vec<String>>;
+    /// Makes an empty file, in place of any other with this name.
+    fn create(&self, name: &str) -> io::Result<Box<dyn File>>;
+    /// Opens a file for reading.
+    fn open(&self, name: &str) -> io::Result<Box<dyn File>>;
+    /// Opens a file for appending and syncing.
+    fn reopen(&self, name: &str) -> io::Result<Box<dyn File>>;
+    /// Renames a file in one step, in place of any other with the new name.
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    /// Deletes a file.
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes every creation, renaming and deletion so far safe.
+    #[track_caller]
+    fn sync(&self) -> io::Result<()>;
+    /// How many more bytes fit.
+    fn free_bytes(&self) -> io::Result<u64>;
+}
+
+/// An open file, which only ever grows.
+pub trait File: Send {
+    /// Its length.
+    fn size(&self) -> io::Result<u64>;
+    /// Fills the whole buffer.
+    fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+    /// Adds bytes to its end. After an error some of them may be there.
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()>;
+    /// Makes its contents safe. After an error, no later success says anything about them.
+    #[track_caller]
+    fn sync(&mut self) -> io::Result<()>;
+}
+
+const LOCK: &str = "hikyaku.lock";
+
+/// A folder on the real disk.
+#[derive(Debug)]
+pub struct Folder {
+    path: PathBuf,
+    lock: Option<fs::File>,
+}
+
+impl Folder {
+    /// Makes the folder if it is missing, private to this user, and keeps every other process out.
+    pub fn lock(path: &Path) -> Result<Self, Error> {
+        let unusable = |cause| Error::Unusable(path.into(), cause);
+        make_folder(path).map_err(unusable)?;
+        let lock = private_file().truncate(false).open(path.join(LOCK)).map_err(unusable)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.into(), lock: Some(lock) }),
+            Err(TryLockError::WouldBlock) => Err(Error::Locked(path.into())),
+            Err(TryLockError::Error(cause)) => Err(unusable(cause)),
+        }
+    }
+
+    /// For looking only: makes nothing, and keeps nobody out.
+    pub(super) fn unlocked(path: &Path) -> Self {
+        Self { path: path.into(), lock: None }
+    }
+
+    /// Whether a broker has the folder now.
+    pub(super) fn is_in_use(path: &Path) -> bool {
+        let held = |lock: fs::File| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
+        fs::File::open(path.join(LOCK)).is_ok_and(held)
+    }
+}
+
+/// A new folder's name is safe only once its parent has been synced.
+fn make_folder(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    builder.mode(0o700);
+    builder.recursive(true).create(&path)?;
+    path.ancestors().skip(1).take(missing).try_for_each(sync_folder)
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    if cfg!(unix) { fs::File::open(path)?.sync_all() } else { Ok(()) }
+}
+
+fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    options.mode(0o600);
+    options.write(true).create(true);
+    options
+}
+
+impl Disk for Folder {
+    fn list(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    fn create(&self, name: &str) -> io::Result<Box<dyn File>> {
+        let lock = self.lock.as_ref().ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
+        let file = private_file().truncate(true).open(self.path.join(name))?;
+        // What root writes with `store purge` must stay readable by the broker's own user.
+        #[cfg(unix)]
+        if let (ours, theirs) = (file.metadata()?, lock.metadata()?)
+            && ours.uid() == 0
+            && theirs.uid() != 0
+        {
+            fchown(&file, Some(theirs.uid()), Some(theirs.gid()))?;
+        }
+        Ok(Box::new(file))
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(fs::File::open(self.path.join(name))?))
+    }
+
+    fn reopen(&self, name: &str) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(OpenOptions::new().append(true).open(self.path.join(name))?))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path.join(from), self.path.join(to))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path.join(name))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        sync_folder(&self.path)
+    }
+
+    fn free_bytes(&self) -> io::Result<u64> {
+        fs4::available_space(&self.path)
+    }
+}
+
+impl File for fs::File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.seek(SeekFrom::Start(offset))?;
+        self.read_exact(buffer)
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.write_all(bytes)
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.sync_data()
+    }
+}

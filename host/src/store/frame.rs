@@ -1,0 +1,232 @@
+//! What all the store's files share: a preamble, then checksummed frames, of which the first is a header.
+
+use std::io;
+use std::ops::Range;
+
+use bytes::{Buf, Bytes};
+
+use super::clock::Stamp;
+use super::name::{Name, UNFINISHED};
+use super::{Disk, File};
+
+/// The version of the format.
+pub const VERSION: u32 = 1;
+const MAGIC: &[u8; 8] = b"hikyaku\n";
+const PREAMBLE_LEN: usize = 16;
+/// A length, its check, and the body's checksum.
+const PREFIX_LEN: usize = 12;
+/// Where the frames after the header begin.
+pub const START: u64 = (PREAMBLE_LEN + PREFIX_LEN + 24) as u64;
+
+/// The bytes that begin a file of any version.
+pub fn preamble(version: u32) -> Vec<u8> {
+    let mut bytes = [&MAGIC[..], &version.to_le_bytes()].concat();
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    bytes
+}
+
+/// Ties a frame to its file and place. So neither stale blocks nor a frame that a client has forged in
+/// a payload can pass for one, when a reader looks for the next frame after damage.
+fn check(name: Name, offset: u64, len: u32) -> u32 {
+    let mut bytes = [0; 12];
+    bytes[..8].copy_from_slice(&offset.to_le_bytes());
+    bytes[8..].copy_from_slice(&len.to_le_bytes());
+    checksum(name.salt, &bytes)
+}
+
+fn checksum(initial: u32, bytes: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(initial);
+    hasher.update(bytes);
+    hasher.finalize()
+}
+
+/// Little-endian numbers, as frames hold them.
+pub fn words(numbers: impl IntoIterator<Item = u64>) -> impl Iterator<Item = u8> {
+    numbers.into_iter().flat_map(u64::to_le_bytes)
+}
+
+/// Takes `N` such numbers from the front.
+pub fn take_words<const N: usize>(bytes: &mut impl Buf) -> Option<[u64; N]> {
+    (bytes.remaining() >= 8 * N).then(|| std::array::from_fn(|_| bytes.get_u64_le()))
+}
+
+/// A file's first frame.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Header {
+    /// The latest when the file was made.
+    pub stamp: Stamp,
+    /// In a journal: how much of the journal before it counts.
+    pub previous_len: u64,
+}
+
+/// Appends frames to a file. It must be dropped after any error: that file is not trusted again.
+pub struct Writer {
+    pub name: Name,
+    pub file: Box<dyn File>,
+    written: u64,
+    buffer: Vec<u8>,
+}
+
+impl Writer {
+    /// Begins a file under its unfinished name.
+    pub fn create(disk: &dyn Disk, name: Name, header: Header) -> io::Result<Self> {
+        let file = disk.create(&name.with(UNFINISHED))?;
+        let mut writer = Self { name, file, written: 0, buffer: preamble(VERSION) };
+        writer.frame(words([header.stamp.time, header.stamp.wall, header.previous_len]), &[]);
+        Ok(writer)
+    }
+
+    /// The file's length once all its frames are written.
+    pub fn len(&self) -> u64 {
+        self.written + self.buffer.len() as u64
+    }
+
+    /// Adds a frame whose body is `head` and then `tail`, and is not empty.
+    pub fn frame(&mut self, head: impl IntoIterator<Item = u8>, tail: &[u8]) {
+        let (offset, start) = (self.len(), self.buffer.len());
+        self.buffer.extend([0; PREFIX_LEN].into_iter().chain(head));
+        self.buffer.extend_from_slice(tail);
+        let (prefix, body) = self.buffer[start..].split_at_mut(PREFIX_LEN);
+        let len = u32::try_from(body.len()).expect("a batch is far smaller than 4 GiB");
+        let check = check(self.name, offset, len);
+        prefix.copy_from_slice([len, check, checksum(check, body)].map(u32::to_le_bytes).as_flattened());
+    }
+
+    /// Writes the frames that have been added.
+    pub fn write(&mut self) -> io::Result<()> {
+        const KEPT_CAPACITY: usize = 2 << 20;
+        if !self.buffer.is_empty() {
+            self.file.append(&self.buffer)?;
+            self.written = self.len();
+            self.buffer.clear();
+            self.buffer.shrink_to(KEPT_CAPACITY);
+        }
+        Ok(())
+    }
+}
+
+/// What a [`Reader`] finds next.
+#[derive(Debug)]
+pub enum Piece {
+    /// The body of a good frame.
+    Frame(Bytes),
+    /// The offsets of bytes that are not good frames, or are missing.
+    Gap(Range<u64>),
+}
+
+/// Reads the frames in a part of a file, and finds its way past damage.
+pub struct Reader {
+    name: Name,
+    file: Box<dyn File>,
+    size: u64,
+    /// What is left to read.
+    part: Range<u64>,
+    /// The bytes from `part.start` on that are at hand.
+    window: Bytes,
+    /// Whether the device has refused some sectors, which then read as zeros.
+    pub met_bad_sectors: bool,
+}
+
+impl Reader {
+    /// A reader of all the frames after the header.
+    pub fn open(disk: &dyn Disk, name: Name) -> io::Result<Self> {
+        let file = disk.open(&name.to_string())?;
+        let size = file.size()?;
+        Ok(Self { name, file, size, part: START..size, window: Bytes::new(), met_bad_sectors: false })
+    }
+
+    /// The file's length.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Where the next piece begins.
+    pub fn offset(&self) -> u64 {
+        self.part.start
+    }
+
+    /// Goes on with another part of the file.
+    pub fn select(&mut self, part: Range<u64>) {
+        (self.part, self.window) = (part, Bytes::new());
+    }
+
+    /// The version and the header, each unless it is damaged.
+    pub fn header(mut self) -> io::Result<(Option<u32>, Option<Header>)> {
+        self.select(0..START);
+        let Some(found) = self.peek(PREAMBLE_LEN)? else { return Ok((None, None)) };
+        let version = (&found[MAGIC.len()..]).get_u32_le();
+        let version = (found == preamble(version)).then_some(version);
+        self.skip(PREAMBLE_LEN);
+        let fields = self.frame()?.and_then(|mut body| take_words(&mut body));
+        let header =
+            |[time, wall, previous_len]: [u64; 3]| Header { stamp: Stamp { time, wall }, previous_len };
+        Ok((version, fields.map(header)))
+    }
+
+    /// The next `len` bytes, if there are so many.
+    fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
+        const READ_AHEAD: usize = 64 << 10;
+        let left = self.part.end.min(self.size).saturating_sub(self.part.start);
+        if self.window.len() < len && len as u64 <= left {
+            let mut bytes = vec![0; left.min(len.max(READ_AHEAD) as u64) as usize];
+            self.read(&mut bytes)?;
+            self.window = bytes.into();
+        }
+        Ok(self.window.get(..len))
+    }
+
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<()> {
+        const SECTOR: usize = 512;
+        const EIO: i32 = 5;
+        match self.file.read_at(self.part.start, bytes) {
+            Err(error) if cfg!(unix) && error.raw_os_error() == Some(EIO) => {}
+            outcome => return outcome,
+        }
+        for (offset, sector) in (self.part.start..).step_by(SECTOR).zip(bytes.chunks_mut(SECTOR)) {
+            self.met_bad_sectors |= self.file.read_at(offset, sector).is_err();
+        }
+        Ok(())
+    }
+
+    fn skip(&mut self, len: usize) -> Bytes {
+        self.part.start += len as u64;
+        self.window.split_to(len)
+    }
+
+    /// The length of the frame that begins here, with its check and checksum, if one does.
+    fn prefix(&mut self) -> io::Result<Option<(usize, u32, u32)>> {
+        let Some(mut prefix) = self.peek(PREFIX_LEN)? else { return Ok(None) };
+        let (len, found, sum) = (prefix.get_u32_le(), prefix.get_u32_le(), prefix.get_u32_le());
+        let fits = len > 0 && u64::from(len) + PREFIX_LEN as u64 <= self.size - self.part.start;
+        let is_good = fits && found == check(self.name, self.part.start, len);
+        Ok(is_good.then_some((PREFIX_LEN.saturating_add(len as usize), found, sum)))
+    }
+
+    /// Takes the frame that begins here, if it is good.
+    fn frame(&mut self) -> io::Result<Option<Bytes>> {
+        let Some((len, check, sum)) = self.prefix()? else { return Ok(None) };
+        let is_good = self.peek(len)?.is_some_and(|frame| checksum(check, &frame[PREFIX_LEN..]) == sum);
+        Ok(is_good.then(|| self.skip(len).split_off(PREFIX_LEN)))
+    }
+
+    /// `None` at the end of the part.
+    pub fn next(&mut self) -> io::Result<Option<Piece>> {
+        let start = self.part.start;
+        if self.part.is_empty() {
+            return Ok(None);
+        }
+        if let Some(body) = self.frame()? {
+            return Ok(Some(Piece::Frame(body)));
+        }
+        let mut bad_len = self.prefix()?.map_or(1, |(len, ..)| len);
+        while self.peek(bad_len)?.is_some() {
+            self.skip(bad_len);
+            if self.prefix()?.is_some() {
+                return Ok(Some(Piece::Gap(start..self.part.start)));
+            }
+            bad_len = 1;
+        }
+        self.select(self.part.end..self.part.end);
+        Ok(Some(Piece::Gap(start..self.part.end)))
+    }
+}

@@ -1,0 +1,163 @@
+//! Writing runs to spill files, and getting those files' room back.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use hikyaku_core::store::{Change, ChangeWriter};
+
+use super::Store;
+use super::journal::Subject;
+use super::name::{Kind, Name};
+use super::run::{Run, RunKey, Slot};
+use super::upkeep::Sweep;
+
+/// The runs that one step is to write, each with its queue.
+struct Plan {
+    runs: Vec<(u64, Vec<Slot>)>,
+    bytes: u64,
+    /// What is left of the step's allowance.
+    left: u64,
+}
+
+impl Plan {
+    fn new(step_bytes: u64) -> Self {
+        Self { runs: Vec::new(), bytes: 0, left: step_bytes.max(1) }
+    }
+
+    fn add(&mut self, queue: u64, slots: Vec<Slot>) {
+        /// What a run takes in the index, and in time, however small it is.
+        const RUN_COST: u64 = 128;
+        let bytes = weight(&slots) + RUN_COST;
+        self.bytes += bytes;
+        self.left = self.left.saturating_sub(bytes);
+        self.runs.extend((!slots.is_empty()).then_some((queue, slots)));
+    }
+}
+
+fn weight(slots: &[Slot]) -> u64 {
+    slots.iter().map(Slot::weight).sum()
+}
+
+impl Store {
+    /// Moves a step's worth of the items of earlier epochs into runs, beginning with this queue.
+    /// Returns the queue to go on with, unless that was all.
+    pub(super) fn spill_old_items(&mut self, from: u64) -> io::Result<Option<u64>> {
+        let mut plan = Plan::new(self.options.step_bytes());
+        let (mut next, mut planned) = (Some(from), 0);
+        while plan.left > 0
+            && let Some(from) = next
+        {
+            let Some((&queue, slots)) = self.queues.recent.range(from..).next() else {
+                next = None;
+                break;
+            };
+            let mut bytes = 0;
+            let old = slots.range(planned..).take_while(|slot| slot.epoch != self.queues.epoch);
+            let fitting = old.take_while(|slot| {
+                bytes += slot.weight();
+                bytes <= self.options.run_bytes() || bytes == slot.weight()
+            });
+            let slots: Vec<_> = fitting.cloned().collect();
+            if slots.is_empty() {
+                (next, planned) = (queue.checked_add(1), 0);
+                continue;
+            }
+            let is_first = planned == 0;
+            (next, planned) = (Some(queue), planned + slots.len());
+            plan.add(queue, if is_first { self.with_small_runs(queue, slots)? } else { slots });
+        }
+        self.write_runs(plan)?;
+        Ok(next)
+    }
+
+    /// Puts before these items those of the small runs at their queue's end. Otherwise a slow queue
+    /// would gain a run at every checkpoint, and the index would grow with its every message.
+    fn with_small_runs(&mut self, queue: u64, mut slots: Vec<Slot>) -> io::Result<Vec<Slot>> {
+        let mut bytes = weight(&slots);
+        let small = self.queues.runs_of(queue).rev().take_while(|(_, run)| {
+            let is_small = run.weight() <= (2 * bytes).min(self.options.run_bytes() / 4);
+            bytes += run.weight();
+            is_small
+        });
+        for key in small.map(|(key, _)| key).collect::<Vec<_>>() {
+            slots.splice(..0, self.queues.read(&mut self.files, key)?);
+        }
+        Ok(slots)
+    }
+
+    /// The runs are safe before the journal or the index hears of them, so a failure changes nothing.
+    fn write_runs(&mut self, plan: Plan) -> io::Result<()> {
+        if plan.runs.is_empty() {
+            return Ok(());
+        }
+        self.reserve.make_room(&*self.files.disk, plan.bytes)?;
+        let mut writer = match self.upkeep.spill.take() {
+            Some(writer) => writer,
+            None => {
+                self.upkeep.last_spill_number += 1;
+                let name = Name::new(Kind::Spill, self.upkeep.last_spill_number, self.files.random.u32(..));
+                self.files.create(name, self.header(), |_| ())?
+            }
+        };
+        let mut index = ChangeWriter::default();
+        for (queue, slots) in plan.runs {
+            let (key, run) = Run::write(&mut writer, queue, &slots);
+            index.write(Change::Put { key: &key.encode(), value: &run.encode() });
+        }
+        self.files.sizes.insert(writer.name, writer.len());
+        writer.write().and_then(|()| writer.file.sync()).inspect_err(|_| self.queues.has_shrunk = true)?;
+        self.upkeep.spill = Some(writer).filter(|writer| writer.len() < self.options.spill_file_bytes());
+        self.record(Subject::Runs, index.finish().into());
+        Ok(())
+    }
+
+    /// Retires the spill files that hold nothing unsettled, and picks those that are worth emptying.
+    pub(super) fn survey_spill_files(&mut self) {
+        // Until the journal is synced, a power cut could bring back what has been settled or moved.
+        if !self.journal.is_synced() || !std::mem::take(&mut self.queues.has_shrunk) {
+            return;
+        }
+        let (in_use, damaged) = (&self.queues.in_use, &self.files.damaged);
+        self.upkeep
+            .spill
+            .take_if(|writer| !in_use.contains_key(&writer.name) || damaged.contains(&writer.name));
+        let current = self.upkeep.spill.as_ref().map(|writer| writer.name);
+        let closed = self.files.of(Kind::Spill).filter(|&(name, _)| Some(name) != current);
+        let (kept, settled): (Vec<_>, Vec<_>) = closed.partition(|(name, _)| in_use.contains_key(name));
+
+        // One file's worth of waste is let be: that is just a queue draining in order.
+        let (size, used) = kept.iter().fold((0, 0), |sum, (name, size)| (sum.0 + size, sum.1 + in_use[name]));
+        let is_wasteful = size > 2 * used + self.options.spill_file_bytes() + self.options.step_bytes();
+        let is_chosen =
+            |(name, size): &(Name, u64)| damaged.contains(name) || is_wasteful && *size > 2 * in_use[name];
+        let files: BTreeSet<_> = kept.into_iter().filter(is_chosen).map(|(name, _)| name).collect();
+        if self.upkeep.sweep.is_none() && !files.is_empty() {
+            self.upkeep.sweep = Some(Sweep { files, next_run: RunKey { queue: 0, start: 0 } });
+        }
+        settled.into_iter().for_each(|(name, _)| self.files.retire(name));
+    }
+
+    pub(super) fn step_sweep(&mut self) -> io::Result<bool> {
+        const RUNS_SEARCHED: usize = 20_000;
+        let Some(sweep) = &self.upkeep.sweep else { return Ok(false) };
+        let mut runs = self.queues.runs.range(sweep.next_run..);
+        let chosen = runs.by_ref().take(RUNS_SEARCHED).filter(|(_, run)| sweep.files.contains(&run.file));
+        let mut keys = chosen.map(|(&key, _)| key).collect::<Vec<_>>().into_iter();
+        let unsearched = runs.next().map(|(&key, _)| key);
+
+        let mut plan = Plan::new(self.options.step_bytes());
+        while plan.left > 0
+            && let Some(key) = keys.next()
+        {
+            plan.add(key.queue, self.queues.read(&mut self.files, key)?);
+        }
+        self.write_runs(plan)?;
+        let next = self.upkeep.sweep.take().zip(keys.next().or(unsearched));
+        self.upkeep.sweep = next.map(|(sweep, next_run)| Sweep { next_run, ..sweep });
+        if self.upkeep.sweep.is_none() {
+            self.sync()?;
+            self.queues.has_shrunk = true;
+        }
+        Ok(true)
+    }
+}

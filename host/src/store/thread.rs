@@ -1,0 +1,192 @@
+//! Runs a [`Store`] on a thread of its own, so that the broker never waits for the disk.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
+
+use hikyaku_core::Input;
+use hikyaku_core::log::Level;
+use hikyaku_core::store::{Batch, Health, Load, Loaded};
+
+use super::Store;
+
+/// How long a batch that nobody waits for may stay unsynced.
+const LAZY_SYNC: Duration = Duration::from_secs(5);
+/// How many bytes of them may: the broker slows down while much is unconfirmed.
+const LAZY_BYTES: usize = 512 << 10;
+/// How often the disk is looked at, and what has failed is tried again.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
+enum Request {
+    Store(Batch, SystemTime),
+    Load(Load),
+    Sync,
+}
+
+/// A [`Store`] at work. Dropping it closes the store.
+#[derive(Debug)]
+pub struct StoreThread(Option<(Sender<Request>, JoinHandle<io::Result<()>>)>);
+
+impl StoreThread {
+    /// Starts the thread, which calls `report` with each input for the broker.
+    ///
+    /// With a `sync_interval` a batch is reported stored as soon as it is written, and is synced within
+    /// that time.
+    pub fn spawn(
+        store: Store,
+        sync_interval: Option<Duration>,
+        report: impl FnMut(Input<'static>) + Send + 'static,
+    ) -> io::Result<Self> {
+        let (sender, requests) = mpsc::channel();
+        let worker = Worker {
+            health: store.health,
+            reported: store.applied,
+            store,
+            report,
+            sync_interval: sync_interval.filter(|interval| !interval.is_zero()),
+            is_awaited: false,
+            unsynced_bytes: 0,
+            unsynced_since: None,
+            checked: Instant::now(),
+            failed_loads: Vec::new(),
+        };
+        let thread = thread::Builder::new().name("store".into()).spawn(move || worker.run(&requests))?;
+        Ok(Self(Some((sender, thread))))
+    }
+
+    /// Hands over a batch. This never blocks: the broker bounds what is outstanding.
+    pub fn store(&self, batch: Batch) {
+        self.send(Request::Store(batch, SystemTime::now()));
+    }
+
+    /// Asks for a load.
+    pub fn load(&self, load: Load) {
+        self.send(Request::Load(load));
+    }
+
+    /// Asks for all that has been handed over to be synced now, whatever the interval.
+    pub fn sync(&self) {
+        self.send(Request::Sync);
+    }
+
+    fn send(&self, request: Request) {
+        let is_sent = self.0.as_ref().is_some_and(|(sender, _)| sender.send(request).is_ok());
+        assert!(is_sent, "the store's thread has panicked");
+    }
+
+    /// Waits until every batch is safe and the store is closed.
+    pub fn close(mut self) -> io::Result<()> {
+        self.join()
+    }
+
+    fn join(&mut self) -> io::Result<()> {
+        let Some((sender, thread)) = self.0.take() else { return Ok(()) };
+        drop(sender);
+        thread.join().unwrap_or_else(|_| Err(io::Error::other("the store's thread has panicked")))
+    }
+}
+
+impl Drop for StoreThread {
+    fn drop(&mut self) {
+        // The store has logged any failure.
+        let _ = self.join();
+    }
+}
+
+struct Worker<F> {
+    store: Store,
+    report: F,
+    sync_interval: Option<Duration>,
+    /// Whether somebody waits for the next sync.
+    is_awaited: bool,
+    unsynced_bytes: usize,
+    unsynced_since: Option<Instant>,
+    /// The number of the last batch that was reported stored.
+    reported: u64,
+    health: Health,
+    checked: Instant,
+    /// Answered with nothing at the next check, which makes the broker ask again.
+    failed_loads: Vec<Load>,
+}
+
+impl<F: FnMut(Input<'static>)> Worker<F> {
+    fn run(mut self, requests: &Receiver<Request>) -> io::Result<()> {
+        let mut is_busy = true;
+        loop {
+            match requests.recv_timeout(if is_busy { Duration::ZERO } else { self.idle_time() }) {
+                // Whatever came during the last sync shares the next.
+                Ok(first) => [first].into_iter().chain(requests.try_iter()).for_each(|next| self.take(next)),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return self.store.close(),
+            }
+            let is_check_due = self.checked.elapsed() >= CHECK_EVERY;
+            if is_check_due || !self.store.journal_fails {
+                self.commit();
+            }
+            if is_check_due || self.store.is_writable() != self.health.writable {
+                self.check();
+            }
+            is_busy = self.store.step();
+            while is_busy && self.store.is_behind() {
+                is_busy = self.store.step();
+            }
+        }
+    }
+
+    fn idle_time(&self) -> Duration {
+        let check = CHECK_EVERY.saturating_sub(self.checked.elapsed());
+        self.time_to_sync().filter(|_| !self.store.journal_fails).map_or(check, |sync| sync.min(check))
+    }
+
+    fn time_to_sync(&self) -> Option<Duration> {
+        Some(self.sync_interval.unwrap_or(LAZY_SYNC).saturating_sub(self.unsynced_since?.elapsed()))
+    }
+
+    fn take(&mut self, request: Request) {
+        match request {
+            Request::Store(batch, wall) => {
+                self.unsynced_bytes += batch.changes.len();
+                let is_urgent = batch.awaited || self.unsynced_bytes >= LAZY_BYTES;
+                self.is_awaited |= is_urgent && self.sync_interval.is_none();
+                self.store.apply(batch, wall);
+            }
+            Request::Sync => self.is_awaited = true,
+            Request::Load(load) => match self.store.load(&load) {
+                Ok(loaded) => (self.report)(Input::Loaded(loaded)),
+                Err(error) => {
+                    if self.failed_loads.is_empty() {
+                        self.store
+                            .log(Level::Error, format!("Store: cannot read a queue: {error}. Trying again."));
+                    }
+                    self.failed_loads.push(load);
+                }
+            },
+        }
+    }
+
+    fn commit(&mut self) {
+        let is_due = self.is_awaited || self.time_to_sync() == Some(Duration::ZERO);
+        let Ok(last) = (if is_due { self.store.sync() } else { self.store.write() }) else { return };
+        if self.store.is_synced() {
+            (self.is_awaited, self.unsynced_bytes, self.unsynced_since) = (false, 0, None);
+        } else {
+            self.unsynced_since.get_or_insert_with(Instant::now);
+        }
+        if last > self.reported && (self.store.is_synced() || self.sync_interval.is_some()) {
+            self.reported = last;
+            (self.report)(Input::Stored(last));
+        }
+    }
+
+    fn check(&mut self) {
+        self.checked = Instant::now();
+        let health = self.store.health();
+        if std::mem::replace(&mut self.health, health) != health {
+            (self.report)(Input::StoreHealth(health));
+        }
+        for Load { ticket, positions, .. } in self.failed_loads.drain(..) {
+            (self.report)(Input::Loaded(Loaded { ticket, items: Vec::new(), next: positions.start }));
+        }
+    }
+}

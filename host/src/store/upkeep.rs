@@ -1,0 +1,204 @@
+//! Background work, in steps small enough to fit between two syncs of the journal.
+//!
+//! A checkpoint makes the old journals needless. It begins a new one, moves what is still unsettled
+//! into spill files, and writes the changed keys as a table. A merge joins tables. A sweep empties
+//! spill files that are mostly settled, or damaged.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+
+use hikyaku_core::log::Level;
+
+use super::Store;
+use super::frame::{Header, Writer};
+use super::name::{Kind, Name};
+use super::run::{RunKey, Slot};
+use super::state::{is_full, rows};
+use super::table::{Draft, Merge, Row};
+
+#[derive(Default)]
+pub struct Upkeep {
+    checkpoint: Option<Checkpoint>,
+    /// The table that is being made, and those that it will replace.
+    merge: Option<(Draft, Vec<Name>)>,
+    /// Asks for all the tables to be merged, whatever their sizes.
+    pub merge_all: bool,
+    pub sweep: Option<Sweep>,
+    /// The spill file that takes new runs.
+    pub spill: Option<Writer>,
+    pub last_spill_number: u64,
+    /// Whether the last step failed.
+    pub fails: bool,
+    /// Set from then until the next look at the store's health.
+    pub is_paused: bool,
+}
+
+struct Checkpoint {
+    /// The number of the last journal that it covers.
+    journal: u64,
+    /// What those journals did to the keys and the index.
+    rows: Arc<[Row]>,
+    /// The next queue to spill, until all have been.
+    next_queue: Option<u64>,
+    table: Option<Draft>,
+}
+
+pub struct Sweep {
+    pub files: BTreeSet<Name>,
+    /// How far through the index it is.
+    pub next_run: RunKey,
+}
+
+impl Upkeep {
+    /// Changes that are older than the current epoch, but in no table yet.
+    pub fn unwritten_rows(&self) -> Option<Arc<[Row]>> {
+        self.checkpoint.as_ref().map(|checkpoint| checkpoint.rows.clone())
+    }
+}
+
+impl Store {
+    /// Does a bounded piece of background work, and says whether it is worth calling again at once.
+    pub fn step(&mut self) -> bool {
+        if self.upkeep.is_paused || self.journal_fails {
+            return false;
+        }
+        let outcome = self.try_step();
+        if let (Err(error), false) = (&outcome, self.upkeep.fails || self.journal_fails) {
+            self.log(Level::Error, format!("Store: cannot tidy its files: {error}. Trying again."));
+        }
+        self.upkeep.fails = outcome.is_err();
+        self.upkeep.is_paused = outcome.is_err();
+        outcome.unwrap_or(false)
+    }
+
+    fn try_step(&mut self) -> io::Result<bool> {
+        // Deleting comes first: on a full disk it is what lets the rest go on.
+        self.survey_spill_files();
+        let collected = self.files.collect()?;
+        let worked = (|| Ok((self.step_checkpoint()? || self.step_sweep()?) | self.step_merge()?))();
+        match worked {
+            Err(error) if collected && is_full(&error) => Ok(true),
+            worked => Ok(collected | worked?),
+        }
+    }
+
+    /// Whether new batches should wait for a few steps, because they come faster than a checkpoint can
+    /// take them out of memory.
+    pub fn is_behind(&self) -> bool {
+        self.upkeep.checkpoint.is_some() && self.memory_held() >= self.options.journal_bytes * 3 / 2
+    }
+
+    fn memory_held(&self) -> u64 {
+        self.journal.len() + (self.queues.recent_count * size_of::<Slot>()) as u64
+    }
+
+    /// Works until the old journals are gone and every damaged file is set aside, or a step fails.
+    pub(super) fn repair(&mut self) {
+        while (self.upkeep.checkpoint.is_some() || !self.files.damaged.is_empty()) && self.step() {}
+        while self.files.collect().unwrap_or(false) {}
+    }
+
+    /// The journal must be synced.
+    pub(super) fn begin_checkpoint(&mut self) {
+        let rows = self.queues.begin_epoch().chain(rows(std::mem::take(&mut self.changed))).collect();
+        let journal = self.journal.end_file();
+        self.upkeep.checkpoint = Some(Checkpoint { journal, rows, next_queue: Some(0), table: None });
+    }
+
+    fn step_checkpoint(&mut self) -> io::Result<bool> {
+        let Some(mut checkpoint) = self.upkeep.checkpoint.take() else {
+            let has_old_journal = self.files.of(Kind::Journal).nth(1).is_some();
+            let is_due = has_old_journal || self.memory_held() >= self.options.journal_bytes;
+            if is_due {
+                self.sync()?;
+                self.begin_checkpoint();
+                self.sync()?;
+            }
+            return Ok(is_due);
+        };
+        let outcome = self.advance_checkpoint(&mut checkpoint);
+        if !matches!(outcome, Ok(true)) {
+            self.upkeep.checkpoint = Some(checkpoint);
+        }
+        outcome.map(|_| true)
+    }
+
+    /// Says whether it is finished.
+    fn advance_checkpoint(&mut self, checkpoint: &mut Checkpoint) -> io::Result<bool> {
+        if let Some(queue) = checkpoint.next_queue {
+            checkpoint.next_queue = self.spill_old_items(queue)?;
+            return Ok(false);
+        }
+        self.reserve.make_room(&*self.files.disk, self.options.step_bytes())?;
+        let table = match checkpoint.table.take() {
+            Some(table) => table,
+            None => {
+                // Only the new journal says where the old journals' items have gone.
+                self.sync()?;
+                let rows = Merge::new(&mut self.files, &[], std::slice::from_ref(&checkpoint.rows))?;
+                self.draft(self.files.last_number(Kind::Table) + 1, checkpoint.journal, rows)?
+            }
+        };
+        checkpoint.table = table.advance(&mut self.files, self.options.step_bytes())?;
+        if checkpoint.table.is_none() {
+            self.retire_covered_files();
+            self.queues.has_shrunk = true;
+        }
+        Ok(checkpoint.table.is_none())
+    }
+
+    fn draft(&mut self, first: u64, number: u64, rows: Merge) -> io::Result<Draft> {
+        let name = Name { kind: Kind::Table, number, first, salt: self.files.random.u32(..) };
+        Draft::new(&self.files, name, self.header(), rows)
+    }
+
+    pub(super) fn header(&self) -> Header {
+        Header { stamp: self.journal.stamp, previous_len: 0 }
+    }
+
+    /// Retires the journals that a table covers, and the tables that a wider one does.
+    pub(super) fn retire_covered_files(&mut self) {
+        let tables: Vec<_> = self.files.of(Kind::Table).map(|(name, _)| name).collect();
+        let is_covered = |name: &Name| match name.kind {
+            Kind::Journal => tables.iter().any(|table| name.number <= table.number),
+            _ => tables.iter().any(|table| {
+                let is_within = table.first <= name.first && name.number <= table.number;
+                is_within && (table.first, table.number) != (name.first, name.number)
+            }),
+        };
+        let journals = self.files.of(Kind::Journal).map(|(name, _)| name);
+        let covered: Vec<_> = journals.chain(tables.iter().copied()).filter(is_covered).collect();
+        covered.into_iter().for_each(|name| self.files.retire(name));
+    }
+
+    fn step_merge(&mut self) -> io::Result<bool> {
+        let Some((table, inputs)) = self.upkeep.merge.take() else { return self.begin_merge() };
+        match table.advance(&mut self.files, self.options.step_bytes())? {
+            Some(table) => self.upkeep.merge = Some((table, inputs)),
+            None => inputs.into_iter().for_each(|name| self.files.retire(name)),
+        }
+        Ok(true)
+    }
+
+    /// A table is rewritten only once those after it have together outgrown it. So there are few tables,
+    /// and the bytes written follow the changes, not the size of the store.
+    fn begin_merge(&mut self) -> io::Result<bool> {
+        const FEWEST: usize = 4;
+        let (tables, sizes): (Vec<_>, Vec<_>) = self.files.of(Kind::Table).unzip();
+        let all = self.upkeep.merge_all || tables.iter().any(|name| self.files.damaged.contains(name));
+        let is_outgrown = |&index: &usize| sizes[index] <= sizes[index + 1..].iter().sum();
+        let outgrown = (0..(tables.len() + 1).saturating_sub(FEWEST)).find(is_outgrown);
+        let (Some(oldest), Some(newest)) = (all.then_some(0).or(outgrown), tables.last()) else {
+            return Ok(false);
+        };
+        if self.files.disk.free_bytes()? < sizes[oldest..].iter().sum::<u64>() + self.options.journal_bytes {
+            return Ok(false);
+        }
+        let rows = Merge::new(&mut self.files, &tables[oldest..], &[])?;
+        let first = if oldest == 0 { 1 } else { tables[oldest].first };
+        self.upkeep.merge = Some((self.draft(first, newest.number, rows)?, tables[oldest..].into()));
+        self.upkeep.merge_all = false;
+        Ok(true)
+    }
+}
