@@ -110,8 +110,8 @@ impl Writer {
 pub enum Piece {
     /// The body of a good frame.
     Frame(Bytes),
-    /// The offsets of bytes that are not good frames, or are missing.
-    Gap(Range<u64>),
+    /// Bytes that are not good frames, or are missing.
+    Gap,
 }
 
 /// Reads the frames in a part of a file, and finds its way past damage.
@@ -211,7 +211,6 @@ impl Reader {
 
     /// `None` at the end of the part.
     pub fn next(&mut self) -> io::Result<Option<Piece>> {
-        let start = self.part.start;
         if self.part.is_empty() {
             return Ok(None);
         }
@@ -222,11 +221,11 @@ impl Reader {
         while self.peek(bad_len)?.is_some() {
             self.skip(bad_len);
             if self.prefix()?.is_some() {
-                return Ok(Some(Piece::Gap(start..self.part.start)));
+                return Ok(Some(Piece::Gap));
             }
             bad_len = 1;
         }
         self.select(self.part.end..self.part.end);
-        Ok(Some(Piece::Gap(start..self.part.end)))
+        Ok(Some(Piece::Gap))
     }
 }

@@ -25,7 +25,7 @@ pub struct Queues {
     pub epoch: u32,
     /// The runs that have unsettled items. Those of a run all come before the next run's start.
     pub runs: BTreeMap<RunKey, Run>,
-    /// The runs that have come, changed or gone since the last checkpoint began.
+    /// The runs that have come, changed or gone since the last table was begun.
     pub changed: BTreeSet<RunKey>,
     /// The weight of the runs in each spill file that has any.
     pub in_use: BTreeMap<Name, u64>,
@@ -104,13 +104,17 @@ impl Queues {
         Some(run)
     }
 
-    /// Begins a new epoch, and returns the index's changes in the one before.
-    pub fn begin_epoch(&mut self) -> impl Iterator<Item = Row> {
+    /// Makes all the items in memory old.
+    pub fn begin_epoch(&mut self) {
         self.epoch = self.epoch.wrapping_add(1);
         self.recent.retain(|_, slots| {
             slots.shrink_to(2 * slots.len());
             !slots.is_empty()
         });
+    }
+
+    /// The index's changes since this was last called.
+    pub fn take_changes(&mut self) -> impl Iterator<Item = Row> {
         std::mem::take(&mut self.changed).into_iter().map(|key| {
             ((Subject::Runs, key.encode().into()), self.runs.get(&key).map(|run| run.encode().into()))
         })

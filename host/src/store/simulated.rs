@@ -134,6 +134,13 @@ impl SimDisk {
         (state.names, state.power, state.is_off) = (state.safe_names.clone(), None, false);
     }
 
+    /// Like [`cut_power`](Self::cut_power), but as if only the process had died: nothing is lost yet,
+    /// and what was unsynced still is.
+    pub fn restart_process(&self) {
+        let mut state = lock(&self.0);
+        (state.power, state.is_off) = (None, false);
+    }
+
     /// Sets how many bytes all files together may have.
     pub fn set_capacity(&self, bytes: u64) {
         lock(&self.0).capacity = bytes;

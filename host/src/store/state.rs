@@ -156,8 +156,8 @@ impl Store {
     pub fn records(&mut self, mut each: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
         const PROGRESS_EVERY: u64 = 250_000;
         let (tables, sizes): (Vec<_>, Vec<_>) = self.files.of(Kind::Table).unzip();
-        let mut newer = Vec::from_iter(self.upkeep.unwritten_rows());
-        newer.push(rows(self.changed.clone()).collect::<Arc<[Row]>>());
+        let mut newer = self.upkeep.unwritten_rows();
+        newer.push(rows(self.changed.clone()));
         let total = sizes.iter().copied().chain(newer.iter().flat_map(|rows| rows.iter().map(table::weight)));
         let (total, mut count, mut in_use) = (total.sum::<u64>(), 0, 0);
         let mut merge = Merge::new(&mut self.files, &tables, &newer)?;
@@ -221,8 +221,8 @@ impl Store {
 }
 
 /// Changed keys as a table's rows.
-pub fn rows(changed: BTreeMap<Bytes, Option<Bytes>>) -> impl Iterator<Item = Row> {
-    changed.into_iter().map(|(key, value)| ((Subject::Broker, key), value))
+pub fn rows(changed: BTreeMap<Bytes, Option<Bytes>>) -> Arc<[Row]> {
+    changed.into_iter().map(|(key, value)| ((Subject::Broker, key), value)).collect()
 }
 
 pub fn is_full(error: &io::Error) -> bool {

@@ -37,8 +37,8 @@ pub struct Upkeep {
 struct Checkpoint {
     /// The number of the last journal that it covers.
     journal: u64,
-    /// What those journals did to the keys and the index.
-    rows: Arc<[Row]>,
+    /// What those journals did to the keys and then, once all is spilled, the changes to the index.
+    rows: Vec<Arc<[Row]>>,
     /// The next queue to spill, until all have been.
     next_queue: Option<u64>,
     table: Option<Draft>,
@@ -52,8 +52,8 @@ pub struct Sweep {
 
 impl Upkeep {
     /// Changes that are older than the current epoch, but in no table yet.
-    pub fn unwritten_rows(&self) -> Option<Arc<[Row]>> {
-        self.checkpoint.as_ref().map(|checkpoint| checkpoint.rows.clone())
+    pub fn unwritten_rows(&self) -> Vec<Arc<[Row]>> {
+        self.checkpoint.as_ref().map_or_else(Vec::new, |checkpoint| checkpoint.rows.clone())
     }
 }
 
@@ -101,7 +101,8 @@ impl Store {
 
     /// The journal must be synced.
     pub(super) fn begin_checkpoint(&mut self) {
-        let rows = self.queues.begin_epoch().chain(rows(std::mem::take(&mut self.changed))).collect();
+        self.queues.begin_epoch();
+        let rows = vec![rows(std::mem::take(&mut self.changed))];
         let journal = self.journal.end_file();
         self.upkeep.checkpoint = Some(Checkpoint { journal, rows, next_queue: Some(0), table: None });
     }
@@ -128,15 +129,19 @@ impl Store {
     fn advance_checkpoint(&mut self, checkpoint: &mut Checkpoint) -> io::Result<bool> {
         if let Some(queue) = checkpoint.next_queue {
             checkpoint.next_queue = self.spill_old_items(queue)?;
+            if checkpoint.next_queue.is_none() {
+                checkpoint.rows.push(self.queues.take_changes().collect());
+            }
             return Ok(false);
         }
         self.reserve.make_room(&*self.files.disk, self.options.step_bytes())?;
         let table = match checkpoint.table.take() {
             Some(table) => table,
             None => {
-                // Only the new journal says where the old journals' items have gone.
+                // The index has some of the new journal's changes. Replaying those again does no
+                // harm, but they must not outlive the rest of their batches.
                 self.sync()?;
-                let rows = Merge::new(&mut self.files, &[], std::slice::from_ref(&checkpoint.rows))?;
+                let rows = Merge::new(&mut self.files, &[], &checkpoint.rows)?;
                 self.draft(self.files.last_number(Kind::Table) + 1, checkpoint.journal, rows)?
             }
         };

@@ -1,0 +1,126 @@
+//! A disk that fails or fills up.
+
+use hikyaku_core::store::Change;
+use hikyaku_host::store::{Disk, Error, Fault, Folder, Store};
+
+use crate::rig::{Lines, Rig, TINY, load_all, push};
+
+#[test]
+fn a_failed_write_or_sync_confirms_nothing_and_is_done_again_in_a_new_file() {
+    for fault in [Fault::Write, Fault::Sync, Fault::Any] {
+        let mut rig = Rig::new(100_000);
+        rig.commit([push(1, 0, b"before")]);
+        rig.disk.fail(fault, 0, u64::MAX);
+        rig.apply([push(1, 1, b"during")]);
+        assert!(rig.store.sync().is_err());
+        let failed = rig.disk.files().into_iter().find(|(name, _)| name.ends_with(".journal")).unwrap();
+        assert!((0..5).all(|_| rig.store.sync().is_err() && !rig.store.health().writable));
+        assert_eq!(rig.store.load(&load_all(1)).unwrap().items.len(), 2, "loads go on");
+        assert_eq!(rig.lines.all().len(), 2, "logged once: {:?}", rig.lines.all());
+
+        rig.disk.heal();
+        assert_eq!(rig.store.sync().unwrap(), 2);
+        assert!(rig.store.health().writable);
+        assert_eq!(rig.disk.files()[&failed.0], failed.1);
+        rig.lines.expect("storing has resumed");
+        rig.cut_power();
+        rig.check();
+    }
+}
+
+/// Pushes to queue 1 until the store says that the disk is full, and returns how many.
+fn fill(rig: &mut Rig) -> u64 {
+    rig.disk.set_capacity(1_000_000);
+    let mut count = 0;
+    while rig.store.health().writable {
+        rig.commit([push(1, count, &[count as u8; 700])]);
+        count += 1;
+    }
+    rig.lines.expect("the disk is full");
+    count
+}
+
+#[test]
+fn a_queue_drains_on_a_full_disk_and_storing_resumes() {
+    let mut rig = Rig::new(64_000);
+    let count = fill(&mut rig);
+    assert!(count > 1_000, "only {count} fitted");
+    rig.cut_power();
+    rig.check();
+    for position in 0..count {
+        // As at QoS 2, where draining writes more than it frees at first.
+        let settle = Change::Settle { queue: 1, positions: position..position + 1 };
+        rig.commit([Change::Put { key: b"flight", value: &[0; 700] }, settle]);
+        rig.store.health();
+    }
+    assert!(rig.store.health().writable);
+    assert_eq!(rig.sizes(".spill"), [0; 0]);
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
+fn the_reserve_outlasts_a_neighbour_that_takes_all_that_is_freed() {
+    let mut rig = Rig::new(64_000);
+    rig.commit([push(1, 0, b"waiting")]);
+    for round in 0..4 {
+        rig.disk.set_capacity(rig.disk.usage().held);
+        rig.apply([Change::Put { key: b"session", value: &[round] }]);
+        rig.store.sync().unwrap();
+        assert!(!rig.store.health().writable);
+    }
+    rig.disk.set_capacity(1 << 30);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
+fn a_store_starts_on_a_disk_with_no_room_at_all() {
+    let mut rig = Rig::new(64_000);
+    rig.commit([push(1, 0, b"waiting")]);
+    rig.disk.set_capacity(0);
+    rig.cut_power();
+    rig.check();
+    assert!(!rig.store.health().writable);
+    rig.disk.set_capacity(1 << 30);
+    rig.commit([push(1, 1, b"later")]);
+    rig.store.health();
+    rig.settle_down();
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
+fn the_room_is_half_of_what_is_free_or_the_stores_own() {
+    let mut rig = Rig::new(64_000);
+    rig.disk.set_capacity(10_128_000);
+    assert_eq!(rig.store.health().room, 5_000_000);
+    (0..100).for_each(|position| rig.commit([push(1, position, &[0; 20_000])]));
+    assert_eq!(rig.store.health().room, 5_000_000);
+}
+
+#[test]
+fn an_unwritable_store_is_refused_untouched() {
+    let mut rig = Rig::new(TINY.journal_bytes);
+    rig.commit([push(1, 0, b"waiting")]);
+    let before = rig.disk.files();
+    rig.disk.fail(Fault::Any, 0, u64::MAX);
+    assert!(Store::open(rig.disk.clone(), TINY, Lines::default().log()).is_err());
+    assert_eq!(rig.disk.files(), before);
+}
+
+#[test]
+fn a_folder_is_private_and_has_one_user_at_a_time() {
+    let parent = tempfile::tempdir().unwrap();
+    let path = parent.path().join("state/1883");
+    let folder = Folder::lock(&path).unwrap();
+    folder.create("file").unwrap();
+    assert!(matches!(Folder::lock(&path), Err(Error::Locked(_))));
+    assert!(matches!(Folder::lock(&path.join("file")), Err(Error::Unusable(..))));
+    #[cfg(unix)]
+    for (path, mode) in [(path.join("file"), 0o600), (path, 0o700)] {
+        assert_eq!(std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o777, mode);
+    }
+}

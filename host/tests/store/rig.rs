@@ -1,0 +1,182 @@
+//! What the store's tests share.
+
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use hikyaku_core::Instant;
+use hikyaku_core::store::{Batch, Change, ChangeWriter, Load, LoadTicket, MemoryStore, QueueSummary};
+use hikyaku_host::store::{Log, Options, SimDisk, Store};
+
+/// So small that a few dozen batches bring checkpoints, merges and sweeps.
+pub const TINY: Options = Options { seed: 1, journal_bytes: 2_000 };
+
+/// What a store has logged.
+#[derive(Clone, Default)]
+pub struct Lines(Arc<Mutex<Vec<String>>>);
+
+impl Lines {
+    pub fn log(&self) -> Log {
+        let lines = self.0.clone();
+        Arc::new(move |_, line| lines.lock().unwrap().push(line))
+    }
+
+    pub fn all(&self) -> Vec<String> {
+        self.0.lock().unwrap().clone()
+    }
+
+    pub fn find(&self, part: &str) -> Option<String> {
+        self.all().into_iter().find(|line| line.contains(part))
+    }
+
+    #[track_caller]
+    pub fn expect(&self, part: &str) {
+        assert!(self.find(part).is_some(), "no {part:?} in {:#?}", self.all());
+    }
+}
+
+pub fn encode<'a>(changes: impl IntoIterator<Item = Change<'a>>) -> Vec<u8> {
+    let mut writer = ChangeWriter::default();
+    changes.into_iter().for_each(|change| writer.write(change));
+    writer.finish()
+}
+
+pub fn batch(number: u64, changes: Vec<u8>) -> Batch {
+    Batch { number, time: Instant::from_millis(number), awaited: true, changes }
+}
+
+pub fn push(queue: u64, position: u64, message: &[u8]) -> Change<'_> {
+    Change::Push { queue, position, label: 1, message }
+}
+
+pub fn load_all(queue: u64) -> Load {
+    Load { ticket: LoadTicket::NONE, queue, positions: 0..u64::MAX, max_bytes: usize::MAX }
+}
+
+/// All that a store holds, as a model. Its summaries must agree with its items.
+pub fn contents(store: &mut Store) -> std::io::Result<MemoryStore> {
+    let mut all = ChangeWriter::default();
+    store.records(|key, value| all.write(Change::Put { key, value }))?;
+    for QueueSummary { queue, .. } in store.queues()? {
+        for item in store.load(&load_all(queue))?.items {
+            all.write(Change::Push {
+                queue,
+                position: item.position,
+                label: item.label,
+                message: &item.message,
+            });
+        }
+    }
+    let mut model = MemoryStore::default();
+    model.apply(&all.finish()).unwrap();
+    assert_eq!(store.queues()?, model.queues().collect::<Vec<_>>());
+    Ok(model)
+}
+
+/// A store on a simulated disk, beside its model.
+pub struct Rig {
+    pub disk: SimDisk,
+    pub store: Store,
+    pub model: MemoryStore,
+    pub lines: Lines,
+    options: Options,
+    batches: u64,
+}
+
+impl Rig {
+    pub fn new(journal_bytes: u64) -> Self {
+        let (disk, lines, options) = (SimDisk::new(1), Lines::default(), Options { seed: 1, journal_bytes });
+        let store = Store::open(disk.clone(), options, lines.log()).unwrap();
+        Self { disk, store, model: MemoryStore::default(), lines, options, batches: 0 }
+    }
+
+    pub fn apply<'a>(&mut self, changes: impl IntoIterator<Item = Change<'a>>) {
+        let changes = encode(changes);
+        self.model.apply(&changes).unwrap();
+        self.batches += 1;
+        self.store.apply(batch(self.batches, changes), SystemTime::UNIX_EPOCH);
+    }
+
+    /// Applies a batch, syncs it, and does all the work that follows.
+    #[track_caller]
+    pub fn commit<'a>(&mut self, changes: impl IntoIterator<Item = Change<'a>>) {
+        self.apply(changes);
+        assert_eq!(self.store.sync().unwrap(), self.batches);
+        self.settle_down();
+    }
+
+    pub fn settle_down(&mut self) {
+        while self.store.step() {}
+        self.store.sync().unwrap();
+        while self.store.step() {}
+    }
+
+    pub fn cut_power(&mut self) {
+        self.disk.cut_power();
+        self.store = Store::open(self.disk.clone(), self.options, self.lines.log()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn check(&mut self) {
+        assert!(contents(&mut self.store).unwrap() == self.model, "the store differs from its model");
+    }
+
+    /// The sizes of the files whose names end so.
+    pub fn sizes(&self, ending: &str) -> Vec<usize> {
+        let files = self.disk.files().into_iter();
+        files.filter(|(name, _)| name.ends_with(ending)).map(|(_, bytes)| bytes.len()).collect()
+    }
+}
+
+/// Batches of every kind of change, with the model before the first and after each.
+pub struct Workload {
+    pub batches: Vec<Vec<u8>>,
+    pub models: Vec<MemoryStore>,
+}
+
+impl Workload {
+    pub const QUEUES: u64 = 5;
+
+    pub fn new(seed: u64, len: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut batches, mut models) = (Vec::new(), vec![MemoryStore::default()]);
+        let mut unsettled = [const { 0..0 }; Self::QUEUES as usize];
+        for number in 1..=len {
+            let mut batch = ChangeWriter::default();
+            // No two models are alike, so a store's contents tell how many batches it has.
+            batch.write(Change::Put { key: b"batch", value: &number.to_le_bytes() });
+            for _ in 0..random.u8(..12) {
+                let bytes = vec![random.u8(..); random.usize(..70)];
+                let (key, queue) = ([random.u8(..20)], random.u64(..Self::QUEUES));
+                let span = &mut unsettled[queue as usize];
+                batch.write(match random.u8(..40) {
+                    0..5 => Change::Put { key: &key, value: &bytes },
+                    5..7 => Change::Delete { key: &key },
+                    7 => {
+                        *span = 0..0;
+                        Change::Clear { queue }
+                    }
+                    // The first queue is never drained, so it pins a little of many files.
+                    8..16 if queue > 0 => {
+                        let start = std::mem::replace(&mut span.start, span.end);
+                        span.start = random.u64(start..=span.end);
+                        Change::Settle { queue, positions: start..span.start }
+                    }
+                    8..18 => {
+                        let start = random.u64(span.start..=span.end);
+                        Change::Settle { queue, positions: start..start + random.u64(..3) }
+                    }
+                    kind => {
+                        span.end += if kind == 18 { 3 } else { 1 };
+                        let message = if kind < 24 { &b"the same as before"[..] } else { &bytes };
+                        Change::Push { queue, position: span.end - 1, label: random.u32(..), message }
+                    }
+                });
+            }
+            let (batch, mut model) = (batch.finish(), models[batches.len()].clone());
+            model.apply(&batch).unwrap();
+            batches.push(batch);
+            models.push(model);
+        }
+        Self { batches, models }
+    }
+}
