@@ -10,7 +10,7 @@ use hikyaku_core::log::Escaped;
 use super::global::window;
 use super::listener::topic_name;
 use super::value::{Options, Outcome, Value, from_value};
-use super::{Bridge, BridgeSocket, BridgeTls, DEFAULT_PORT, Error, Note, Place, TcpKeepalive, machine};
+use super::{Bridge, BridgeSocket, BridgeTls, DEFAULT_PORT, Error, Note, Place, TcpKeepalive, TlsVersion, machine};
 
 pub(super) const OPTIONS: Options<rules::Bridge> = &[
     ("address", |b, v| v.words().try_for_each(|word| word.get().map(|address| b.addresses.push(address)))),
@@ -55,7 +55,7 @@ pub(super) const TRANSPORT: Options<Block> = &[
     ("bridge_certfile", |b, v| v.set(&mut b.tls.certfile)),
     ("bridge_keyfile", |b, v| v.set(&mut b.tls.keyfile)),
     ("bridge_insecure", |b, v| v.set(&mut b.tls.insecure)),
-    ("bridge_tls_version", |b, v| v.set(&mut b.tls.min_version)),
+    ("bridge_tls_version", |b, v| v.set(&mut b.tls_version)),
     (
         "bridge_alpn",
         |b, v| if v.text.len() < 256 { v.set(&mut b.tls.alpn) } else { Err("is too long".into()) },
@@ -74,12 +74,13 @@ pub(super) struct Block {
     pub rule_places: Vec<Place>,
     socket: BridgeSocket,
     tls: BridgeTls,
+    tls_version: Option<TlsVersion>,
 }
 
 impl Block {
     pub fn new(place: Place, name: &str) -> Self {
         let bridge = rules::Bridge { local_clientid: String::new(), ..rules::Bridge::new(name, "") };
-        Self { place, bridge, rule_places: Vec::new(), socket: Default::default(), tls: Default::default() }
+        Self { place, bridge, rule_places: Vec::new(), socket: Default::default(), tls: Default::default(), tls_version: None }
     }
 
     pub fn add_rule(&mut self, place: Place, value: Value<'_>) -> Outcome {
@@ -102,14 +103,14 @@ impl Block {
         }
         self.check().map_err(|cause| self.place.error(self.about(cause)))?;
 
-        let mut tls = self.tls.clone();
+        let mut tls = BridgeTls { min_version: self.tls_version.unwrap_or_default(), ..self.tls.clone() };
         let has_authority = tls.cafile.is_some() || tls.capath.is_some();
         tls.use_os_certs |= !has_authority && tls.certfile.is_some();
         let is_encrypted = has_authority || tls.use_os_certs;
         let mut warn = |text| notes.push(self.place.warning(self.about(text)));
         if is_encrypted && tls.insecure {
             warn("does not check the far broker's host name, because of `bridge_insecure`");
-        } else if !is_encrypted && tls != BridgeTls::default() {
+        } else if !is_encrypted && (self.tls_version.is_some() || tls != BridgeTls::default()) {
             warn("is plain text: TLS needs `bridge_cafile`, `bridge_capath` or `bridge_tls_use_os_certs`");
         }
         Ok(Bridge { rules: self.bridge.clone(), socket: self.socket, tls: is_encrypted.then_some(tls) })

@@ -6,7 +6,7 @@ use hikyaku_core::codec::{QoS, Version};
 use hikyaku_core::topic;
 
 use super::value::{Options, Outcome, Value, from_value};
-use super::{Error, Family, Host, Identity, Listener, ListenerTls, Note, Place, Protocol, Socket};
+use super::{Error, Family, Host, Identity, Listener, ListenerTls, Note, Place, Protocol, Socket, TlsVersion};
 
 pub(super) const OPTIONS: Options<Block> = &[
     ("protocol", |b, v| v.set(&mut b.listener.protocol)),
@@ -27,7 +27,7 @@ pub(super) const OPTIONS: Options<Block> = &[
     ("cafile", |b, v| v.set(&mut b.tls.cafile)),
     ("capath", |b, v| v.set(&mut b.tls.capath)),
     ("crlfile", |b, v| v.set(&mut b.tls.crlfile)),
-    ("tls_version", |b, v| v.set(&mut b.tls.min_version)),
+    ("tls_version", |b, v| v.set(&mut b.tls_version)),
     ("require_certificate", |b, v| v.set(&mut b.tls.require_certificate)),
     ("disable_client_cert_date_checks", |b, v| v.set(&mut b.tls.disable_client_cert_date_checks)),
     ("use_identity_as_username", |b, v| v.set(&mut b.use_common_name)),
@@ -60,6 +60,7 @@ pub(super) struct Block {
     pub listener: Listener,
     pub access: Access,
     tls: ListenerTls,
+    tls_version: Option<TlsVersion>,
     use_common_name: bool,
     use_subject: bool,
     allow_anonymous: Option<bool>,
@@ -73,6 +74,7 @@ impl Block {
             listener: Listener::new(socket),
             access: Access::default(),
             tls: ListenerTls::default(),
+tls_version: None,
             use_common_name: false,
             use_subject: false,
             allow_anonymous: None,
@@ -102,7 +104,7 @@ impl Block {
     fn finish_tls(&self, notes: &mut Vec<Note>) -> Result<Option<ListenerTls>, &'static str> {
         let common_name = self.use_common_name.then_some(Identity::CommonName);
         let identity = common_name.or(self.use_subject.then_some(Identity::Subject));
-        let tls = ListenerTls { identity, ..self.tls.clone() };
+        let tls = ListenerTls { identity, min_version: self.tls_version.unwrap_or_default(), ..self.tls.clone() };
         let has_authority = tls.cafile.is_some() || tls.capath.is_some();
         match [&tls.certfile, &tls.keyfile].map(|file| !file.as_os_str().is_empty()) {
             [true, false] => Err("has a `certfile` but no `keyfile`"),
@@ -111,7 +113,7 @@ impl Block {
                 Err("has a `cafile` or `capath` but no `certfile` and `keyfile`")
             }
             [false, false] => {
-                if tls != ListenerTls::default() {
+                if self.tls_version.is_some() || tls != ListenerTls::default() {
                     let text =
                         "this listener has no `certfile`, so it is plain text and its TLS options do nothing";
                     notes.push(self.place.warning(text));

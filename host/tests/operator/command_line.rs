@@ -1,0 +1,103 @@
+//! Flags, `--test-config` and `explain`.
+
+use std::fs;
+
+use clap::error::ErrorKind;
+use hikyaku_core::log::Levels;
+use hikyaku_host::cli::Request;
+use hikyaku_host::config::Source;
+use hikyaku_host::service::Exit;
+
+use crate::{Folder, assert_has};
+
+fn run_flags(arguments: &str) -> (Source, bool) {
+    let Ok(Request::Run { source, daemon }) = Folder::new().request(arguments) else { panic!("{arguments}") };
+    (source, daemon)
+}
+
+#[test]
+fn mosquittos_flags_are_taken() {
+    assert_eq!(run_flags(""), (Source::default(), false));
+    let (file, tls_keylog) = (Some("f".into()), Some("k".into()));
+    let source = Source { file, ports: vec![1, 2], log_types: Some(Levels::ALL), tls_keylog };
+    assert_eq!(run_flags("-c f -p 1 --port 2 -v -d --tls-keylog k"), (source, true));
+    assert_eq!(run_flags("-q -v").0.read().unwrap().settings.broker.log_types, Levels::NONE);
+    for (arguments, kind) in [
+        ("-h", ErrorKind::DisplayHelp),
+        ("--version", ErrorKind::DisplayVersion),
+        ("-p 0", ErrorKind::ValueValidation),
+        ("--test-config", ErrorKind::MissingRequiredArgument),
+    ] {
+        assert_eq!(Folder::new().request(arguments).err().unwrap().kind(), kind);
+    }
+}
+
+#[test]
+fn test_config_opens_and_changes_nothing() {
+    let folder = Folder::new();
+    let files = "pid_file {dir}/pid\npersistence_location {dir}/store\nlog_dest file {dir}/log\nlistener 1\n\
+                 password_file {dir}/p\nacl_file {dir}/a\ncertfile {dir}/c\nkeyfile {dir}/k\nuser nobody-at-all\n";
+    folder.write("main.conf", &format!("{files}retry_interval 5\nhttp_dir www"));
+    folder.write("pid", "7");
+    let report = folder.run("--test-config -c {dir}/main.conf").unwrap();
+    assert_has(&report, "  {dir}/main.conf:10: MQTT 3 clients get a message again");
+    assert!(
+        report.ends_with(
+            "main.conf:11: `http_dir`: is ignored: no files are served\nConfiguration file is OK.\n"
+        )
+    );
+    assert_eq!((folder.read("pid").as_str(), fs::read_dir(folder.path("")).unwrap().count()), ("7", 2));
+    assert_eq!(folder.run("--test-config -c {dir}/missing").unwrap_err().exit, Exit::Invalid);
+}
+
+#[test]
+fn explain_follows_a_topic_through_rules_and_groups() {
+    let folder = Folder::new();
+    let text = "share_group workers s/+\nconnection up\naddress hub\ntopic s/# out 1 \"\" site/\n\
+                topic s/1 out 2 \"\" site/\ntopic # in 0 far/\ntopic s/1 in 0 shadowed/";
+    folder.write("main.conf", text);
+    let expected = "\
+Published here, s/1:
+  bridge up sends it out as site/s/1 at up to QoS 1 (rule s/# -> site/s/#)
+  bridge up sends it out as site/s/1 at up to QoS 2 (rule s/1 -> site/s/1), in the same copy
+  group $share/workers/s/+ queues it
+Published on a far broker, s/1:
+  bridge up brings it in as far/s/1 at up to QoS 0 (rule # -> far/#)
+";
+    assert_eq!(folder.run("explain -c {dir}/main.conf s/1").unwrap(), expected);
+    assert_eq!(
+        folder.run("explain -c {dir}/main.conf $SYS/x").unwrap().matches("no bridge carries it").count(),
+        2
+    );
+    assert!(folder.request("explain -c f s/#").is_err());
+}
+
+#[test]
+fn explain_says_what_each_listener_allows_a_user() {
+    let folder = Folder::new();
+    folder.write("acl", "user ann\ntopic read s/#\npattern write s/%c");
+    let text =
+        "per_listener_settings true\nlistener 1\nacl_file {dir}/acl\nlistener 2\nlistener 3\nmount_point m/";
+    folder.write("main.conf", text);
+    let explain = |arguments| folder.run(&format!("explain -c {{dir}}/main.conf {arguments}")).unwrap();
+    let expected = "\
+User ann:
+  listener 1: may read, may not write ({dir}/acl)
+  listener 2: may read, may write (no acl_file)
+  listener 3: cannot reach it from the mount point m/
+";
+    assert_has(&explain("--user ann s/1"), expected);
+    assert_has(&explain("--client-id 1 s/1"), "An anonymous client:\n  listener 1: may not read, may write");
+    assert_has(&explain("--user ann $SYS/broker/uptime"), "listener 2: may read, may not write");
+}
+
+#[test]
+fn the_man_pages_and_completions_cover_flags_and_subcommands() {
+    let folder = Folder::new();
+    folder.run("manual {dir}").unwrap();
+    assert_has(&folder.read("hikyaku.1"), r"\-\-test\-config");
+    assert_has(&folder.read("hikyaku-passwd.1"), "argon2id");
+    for shell in ["bash", "zsh", "fish"] {
+        assert_has(&folder.run(&format!("completions {shell}")).unwrap(), "client-id");
+    }
+}
