@@ -2,6 +2,7 @@
 
 mod check;
 mod explain;
+mod store;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -75,6 +76,7 @@ enum Job {
     TestConfig(Source),
     Explain(explain::Command),
     Passwd(password::Command),
+    Store(store::Command),
     /// Print the completion script for a shell
     Completions {
         /// The shell
@@ -120,12 +122,13 @@ impl Tool {
         self.run_into(&mut io::stdout())
     }
 
-    /// The same, with the report of `--test-config`, `explain` or `completions` going to `out`.
+    /// The same, with its report going to `out`.
     pub fn run_into(self, out: &mut impl Write) -> Result<(), Failure> {
         let report = match self.job {
             Job::TestConfig(source) => check::report(&source)?,
             Job::Explain(command) => command.report()?,
             Job::Passwd(command) => return command.run().map_err(failed),
+            Job::Store(command) => return command.run(out),
             Job::Manual { folder } => {
                 return clap_mangen::generate_to(command(self.program), folder).map_err(failed);
             }

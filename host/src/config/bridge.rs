@@ -10,7 +10,9 @@ use hikyaku_core::log::Escaped;
 use super::global::window;
 use super::listener::topic_name;
 use super::value::{Options, Outcome, Value, from_value};
-use super::{Bridge, BridgeSocket, BridgeTls, DEFAULT_PORT, Error, Note, Place, TcpKeepalive, TlsVersion, machine};
+use super::{
+    Bridge, BridgeSocket, BridgeTls, DEFAULT_PORT, Error, Note, Place, TcpKeepalive, TlsVersion, machine,
+};
 
 pub(super) const OPTIONS: Options<rules::Bridge> = &[
     ("address", |b, v| v.words().try_for_each(|word| word.get().map(|address| b.addresses.push(address)))),
@@ -80,7 +82,14 @@ pub(super) struct Block {
 impl Block {
     pub fn new(place: Place, name: &str) -> Self {
         let bridge = rules::Bridge { local_clientid: String::new(), ..rules::Bridge::new(name, "") };
-        Self { place, bridge, rule_places: Vec::new(), socket: Default::default(), tls: Default::default(), tls_version: None }
+        Self {
+            place,
+            bridge,
+            rule_places: Vec::new(),
+            socket: Default::default(),
+            tls: Default::default(),
+            tls_version: None,
+        }
     }
 
     pub fn add_rule(&mut self, place: Place, value: Value<'_>) -> Outcome {

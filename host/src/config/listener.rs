@@ -6,7 +6,9 @@ use hikyaku_core::codec::{QoS, Version};
 use hikyaku_core::topic;
 
 use super::value::{Options, Outcome, Value, from_value};
-use super::{Error, Family, Host, Identity, Listener, ListenerTls, Note, Place, Protocol, Socket, TlsVersion};
+use super::{
+    Error, Family, Host, Identity, Listener, ListenerTls, Note, Place, Protocol, Socket, TlsVersion,
+};
 
 pub(super) const OPTIONS: Options<Block> = &[
     ("protocol", |b, v| v.set(&mut b.listener.protocol)),
@@ -74,7 +76,7 @@ impl Block {
             listener: Listener::new(socket),
             access: Access::default(),
             tls: ListenerTls::default(),
-tls_version: None,
+            tls_version: None,
             use_common_name: false,
             use_subject: false,
             allow_anonymous: None,
@@ -104,7 +106,8 @@ tls_version: None,
     fn finish_tls(&self, notes: &mut Vec<Note>) -> Result<Option<ListenerTls>, &'static str> {
         let common_name = self.use_common_name.then_some(Identity::CommonName);
         let identity = common_name.or(self.use_subject.then_some(Identity::Subject));
-        let tls = ListenerTls { identity, min_version: self.tls_version.unwrap_or_default(), ..self.tls.clone() };
+        let tls =
+            ListenerTls { identity, min_version: self.tls_version.unwrap_or_default(), ..self.tls.clone() };
         let has_authority = tls.cafile.is_some() || tls.capath.is_some();
         match [&tls.certfile, &tls.keyfile].map(|file| !file.as_os_str().is_empty()) {
             [true, false] => Err("has a `certfile` but no `keyfile`"),

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::{env, io};
 
@@ -33,8 +33,17 @@ pub fn drop_root(user: Option<&str>, store_folder: Option<&Path>) -> Result<Opti
         let explain = |error| format!("cannot make the store's folder {}: {error}", folder.display());
         account.make_folder(folder).map_err(|error| Failure::new(Exit::Failed, explain(error)))?;
     }
-    let explain = |error| format!("cannot become user {}: {error}", account.uid);
-    account.assume().map(|()| None).map_err(|error| Failure::new(Exit::Process, explain(error)))
+    account.assume().map(|()| None)
+}
+
+/// Becomes the folder's owner if the process is root's, so that a broker can use the files written there.
+pub(crate) fn become_owner_of(folder: &Path) -> Result<(), Failure> {
+    match folder.metadata() {
+        Ok(owner) if Uid::effective().is_root() && owner.uid() != 0 => {
+            Account { uid: owner.uid().into(), gid: owner.gid().into(), name: None }.assume()
+        }
+        _ => Ok(()),
+    }
 }
 
 struct Account {
@@ -71,13 +80,14 @@ impl Account {
     }
 
     /// The user id goes last, since only root may change groups.
-    fn assume(&self) -> nix::Result<()> {
-        match &self.name {
-            Some(name) => unistd::initgroups(name, self.gid)?,
-            None => unistd::setgroups(&[self.gid])?,
-        }
-        unistd::setgid(self.gid)?;
-        unistd::setuid(self.uid)
+    fn assume(&self) -> Result<(), Failure> {
+        let groups = match &self.name {
+            Some(name) => unistd::initgroups(name, self.gid),
+            None => unistd::setgroups(&[self.gid]),
+        };
+        let outcome = groups.and_then(|()| unistd::setgid(self.gid)).and_then(|()| unistd::setuid(self.uid));
+        outcome
+            .map_err(|error| Failure::new(Exit::Process, format!("cannot become user {}: {error}", self.uid)))
     }
 }
 

@@ -9,6 +9,7 @@ use std::{fmt, fs};
 
 use sd_notify::NotifyState;
 
+pub(crate) use self::account::become_owner_of;
 pub use self::account::drop_root;
 use crate::config;
 

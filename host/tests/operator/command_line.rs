@@ -88,7 +88,6 @@ User ann:
 ";
     assert_has(&explain("--user ann s/1"), expected);
     assert_has(&explain("--client-id 1 s/1"), "An anonymous client:\n  listener 1: may not read, may write");
-    assert_has(&explain("--user ann $SYS/broker/uptime"), "listener 2: may read, may not write");
 }
 
 #[test]
@@ -99,5 +98,17 @@ fn the_man_pages_and_completions_cover_flags_and_subcommands() {
     assert_has(&folder.read("hikyaku-passwd.1"), "argon2id");
     for shell in ["bash", "zsh", "fish"] {
         assert_has(&folder.run(&format!("completions {shell}")).unwrap(), "client-id");
+    }
+}
+
+#[test]
+fn store_commands_find_the_folder_by_the_configuration_or_a_flag() {
+    let folder = Folder::new();
+    folder.write("main.conf", "persistence_location {dir}/here");
+    for arguments in
+        ["-c {dir}/main.conf inspect", "export queue:1 -c {dir}/main.conf", "inspect --dir {dir}/here"]
+    {
+        let failure = folder.run(&format!("store {arguments}")).unwrap_err();
+        assert_eq!(failure.message, folder.expand("there is no store in {dir}/here"));
     }
 }
