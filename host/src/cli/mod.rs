@@ -35,11 +35,11 @@ pub struct Tool {
 
 /// An MQTT broker for the edge, with durable bridges and shared subscriptions
 ///
-/// It reads a mosquitto.conf and takes Mosquitto's flags. With no arguments it serves this machine alone,
-/// on port 1883. Sessions, queues and retained messages are stored by default.
+/// It reads a mosquitto.conf and takes Mosquitto's flags. With no arguments it serves this
+/// machine alone, on port 1883. Sessions, queues and retained messages are stored by default.
 #[derive(clap::Parser)]
 #[command(version, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
-#[command(args_override_self = true, after_long_help = SIGNALS_AND_EXIT_CODES)]
+#[command(args_override_self = true, verbatim_doc_comment, after_long_help = SIGNALS_AND_EXIT_CODES)]
 struct Arguments {
     #[command(flatten)]
     source: Source,

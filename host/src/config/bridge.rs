@@ -95,7 +95,7 @@ impl Block {
     pub fn add_rule(&mut self, place: Place, value: Value<'_>) -> Outcome {
         let rule = value.text.parse::<Rule>().map_err(|error| Escaped(error.to_string()).to_string())?;
         if self.bridge.rules.contains(&rule) {
-            return value.warn("a repeated rule is ignored");
+            return value.warn("repeats an earlier rule, and is ignored");
         }
         self.bridge.rules.push(rule);
         self.rule_places.push(place);

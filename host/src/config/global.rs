@@ -166,7 +166,7 @@ fn log_dest(destinations: &mut Vec<Destination>, value: Value<'_>) -> Outcome {
         "topic" => Destination::Topic,
         "file" if value.rest().text.is_empty() => return Err("`file` needs a path".into()),
         "file" => Destination::File(value.rest().get()?),
-        "dlt" | "android" => return value.warn("this destination is ignored"),
+        "dlt" | "android" => return value.warn("is ignored for dlt and android"),
         "none" => {
             destinations.clear();
             return Ok(());

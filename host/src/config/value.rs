@@ -42,7 +42,7 @@ impl<'a> Value<'a> {
         words.map(move |text| Self { text, ..self })
     }
 
-    /// Accepts the line, with something to say about it.
+    /// Accepts the line, with a warning whose subject is the option.
     pub fn warn(self, text: &'static str) -> Outcome {
         self.warning.set(Some(text));
         Ok(())
@@ -93,7 +93,7 @@ impl<'a> Value<'a> {
             });
         };
         if radix == 8 && size > 7 {
-            self.warn("a leading 0 makes this number octal")?;
+            self.warn("has a leading 0, which makes its number octal")?;
         }
         Ok(if word.starts_with('-') { -i128::from(size) } else { size.into() })
     }
@@ -157,7 +157,7 @@ from_value! {
     WhenFull: |value| value.keyword(&[("refuse", Self::Refuse), ("drop_oldest", Self::DropOldest)]);
     TlsVersion: |value| {
         if value.word().eq_ignore_ascii_case("tlsv1.1") {
-            return value.warn("TLS 1.1 is not offered, so the lowest version is 1.2").map(|()| Self::V12);
+            return value.warn("is taken as tlsv1.2: TLS 1.1 is not offered").map(|()| Self::V12);
         }
         value.keyword(&[("tlsv1.2", Self::V12), ("tlsv1.3", Self::V13)])
     };

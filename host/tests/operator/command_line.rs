@@ -43,7 +43,7 @@ fn test_config_opens_and_changes_nothing() {
     assert_has(&report, "  {dir}/main.conf:10: MQTT 3 clients get a message again");
     assert!(
         report.ends_with(
-            "main.conf:11: `http_dir`: is ignored: no files are served\nConfiguration file is OK.\n"
+            "main.conf:11: `http_dir` is ignored: no files are served\nConfiguration file is OK.\n"
         )
     );
     assert_eq!((folder.read("pid").as_str(), fs::read_dir(folder.path("")).unwrap().count()), ("7", 2));

@@ -131,7 +131,7 @@ impl Parser {
             return Err(format!("`{name}` is given twice"));
         }
         if let Some(warning) = value.warning.get().filter(|&warning| self.warned.insert((name, warning))) {
-            self.notes.push(place.warning(format!("`{name}`: {warning}")));
+            self.notes.push(place.warning(format!("`{name}` {warning}")));
         }
         self.seen.entry(name).or_insert(place);
         Ok(())
