@@ -3,7 +3,7 @@
 use std::fs::{self, OpenOptions, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 #[cfg(unix)]
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::Error;
@@ -48,7 +48,7 @@ const LOCK: &str = "hikyaku.lock";
 #[derive(Debug)]
 pub struct Folder {
     path: PathBuf,
-    lock: Option<fs::File>,
+    _lock: Option<fs::File>,
 }
 
 impl Folder {
@@ -58,7 +58,7 @@ impl Folder {
         make_folder(path).map_err(unusable)?;
         let lock = private_file().truncate(false).open(path.join(LOCK)).map_err(unusable)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.into(), lock: Some(lock) }),
+            Ok(()) => Ok(Self { path: path.into(), _lock: Some(lock) }),
             Err(TryLockError::WouldBlock) => Err(Error::Locked(path.into())),
             Err(TryLockError::Error(cause)) => Err(unusable(cause)),
         }
@@ -66,7 +66,7 @@ impl Folder {
 
     /// For looking only: makes nothing, and keeps nobody out.
     pub(super) fn unlocked(path: &Path) -> Self {
-        Self { path: path.into(), lock: None }
+        Self { path: path.into(), _lock: None }
     }
 
     /// Whether a broker has the folder now.
@@ -105,17 +105,7 @@ impl Disk for Folder {
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn File>> {
-        let lock = self.lock.as_ref().ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
-        let file = private_file().truncate(true).open(self.path.join(name))?;
-        // What root writes with `store purge` must stay readable by the broker's own user.
-        #[cfg(unix)]
-        if let (ours, theirs) = (file.metadata()?, lock.metadata()?)
-            && ours.uid() == 0
-            && theirs.uid() != 0
-        {
-            fchown(&file, Some(theirs.uid()), Some(theirs.gid()))?;
-        }
-        Ok(Box::new(file))
+        Ok(Box::new(private_file().truncate(true).open(self.path.join(name))?))
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn File>> {
