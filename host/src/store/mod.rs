@@ -14,6 +14,7 @@ mod command;
 mod disk;
 mod files;
 mod frame;
+mod import;
 mod journal;
 pub mod mosquitto;
 mod name;

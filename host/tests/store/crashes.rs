@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use hikyaku_core::store::Load;
 use hikyaku_host::store::{Error, Fault, SimDisk, Store, SyncSite};
 
-use crate::rig::{Lines, TINY, Workload, batch, contents, load_all};
+use crate::rig::{Lines, TINY, Workload, batch, contents, load_all, seeds};
 
 /// What happens after some number of the disk's operations.
 #[derive(Clone, Copy, Debug)]
@@ -144,11 +144,6 @@ fn sweep(
             .map_err(|what| format!("seed {seed}, {:?} at {at}: {what}", mishap(at)))?;
     }
     Ok(())
-}
-
-/// `STORE_SEEDS=500` runs for longer.
-fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("STORE_SEEDS").map_or(1, |count| count.parse().unwrap())
 }
 
 #[test]

@@ -1,8 +1,11 @@
 //! The store against `MemoryStore`, its model, on simulated and real disks.
 
+mod commands;
 mod crashes;
 mod damage;
 mod faults;
+mod format;
+mod import;
 mod rig;
 mod thread;
 mod upkeep;

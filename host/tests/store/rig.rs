@@ -1,5 +1,6 @@
 //! What the store's tests share.
 
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
@@ -32,6 +33,16 @@ impl Lines {
     pub fn expect(&self, part: &str) {
         assert!(self.find(part).is_some(), "no {part:?} in {:#?}", self.all());
     }
+}
+
+/// `STORE_SEEDS=500` runs for longer.
+pub fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("STORE_SEEDS").map_or(1, |count| count.parse().unwrap())
+}
+
+/// A file or folder in `data`.
+pub fn data(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/store/data").join(name)
 }
 
 pub fn encode<'a>(changes: impl IntoIterator<Item = Change<'a>>) -> Vec<u8> {

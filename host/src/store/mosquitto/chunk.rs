@@ -131,7 +131,8 @@ fn client(mut body: Fields<'_>, version: u32) -> Option<Client<'_>> {
     // The padding depends on the machine that wrote it.
     body.0 = &body.0[body.0.len().checked_sub(usize::from(id_len) + usize::from(username_len))?..];
     let client_id = body.text(id_len).filter(|id| !id.is_empty())?;
-    let username = Some(body.text(username_len)?).filter(|name| !name.is_empty());
+    // For a client without a user name, Mosquitto 2.0.11 can write a stretch of its own memory.
+    let username = body.text(username_len).filter(|name| !name.is_empty());
     Some(Client { client_id, username, port, expiry_interval, expires })
 }
 

@@ -1,0 +1,93 @@
+//! `data/format-1` is a store that version 0.1.0 wrote, and that every later version must read.
+
+use std::fs;
+use std::time::{Duration, SystemTime};
+
+use hikyaku_core::codec::{QoS, SubscriptionOptions};
+use hikyaku_core::config::ListenerId;
+use hikyaku_core::store::{Change, ChangeWriter, Label, MemoryStore, Record};
+use hikyaku_core::{Arrival, Instant, Message, Origin};
+use hikyaku_host::store::{Folder, Store};
+use tempfile::TempDir;
+
+use crate::rig::{Lines, TINY, contents, data};
+
+const LISTENER: ListenerId = ListenerId { port: 1883, ordinal: 0 };
+const NOW: Instant = Instant::from_millis(5_000);
+
+fn message(payload: &[u8]) -> Vec<u8> {
+    let origin = Origin { client_id: b"sensor", username: Some(b"sam"), listener: Some(LISTENER) };
+    let (arrival, properties) =
+        (Arrival::default().next(Instant::from_millis(4_000)), b"\x26\0\x04unit\0\x01C");
+    let (topic, qos) = (b"site/a", QoS::ExactlyOnce);
+    Message { topic, payload, properties, qos, retain: false, expiry: Some(86_400), arrival, origin }.encode()
+}
+
+/// Every kind of record, and three queues. The last batch was still in the journal.
+fn batches() -> [Vec<u8>; 2] {
+    let (mut batch, label) =
+        (ChangeWriter::default(), Label { qos: QoS::ExactlyOnce, retain: false, tag: 0 });
+    let (options, offline_since) = (SubscriptionOptions::from_byte(2).unwrap(), Some(NOW));
+    let (client_id, username, listener) = (b"away", Some(&b"ann"[..]), LISTENER);
+    for record in [
+        Record::Session {
+            id: 1,
+            client_id,
+            username,
+            listener,
+            mqtt5: true,
+            expiry: u32::MAX,
+            offline_since,
+        },
+        Record::Bridge { id: 2, name: b"up", address: b"hub:1883", owes_retained: true },
+        Record::Group { id: 3, name: b"work", filter: b"site/#", ended: false },
+        Record::Scratch { queue: 4 },
+        Record::Subscription { session: 1, filter: b"site/#", options, identifier: 7, owes_retained: false },
+        Record::Will { session: 1, delay: 600, message: &message(b"gone") },
+        Record::Received { session: 1, packet_id: 9 },
+        Record::Flight {
+            session: 1,
+            packet_id: 5,
+            order: 0,
+            label,
+            share: b"",
+            message: Some(&message(b"sent")),
+        },
+        Record::Loose { queue: 3, position: 2, label, message: &message(b"again") },
+        Record::Retained { topic: b"site/a", message: &message(b"kept") },
+        Record::Retained { topic: b"site/old", message: &message(b"deleted later") },
+    ] {
+        record.put(&mut batch);
+    }
+    let push = |batch: &mut ChangeWriter, position, payload: &[u8]| {
+        for queue in 1..=3 {
+            batch.write(Change::Push { queue, position, label: label.into(), message: &message(payload) });
+        }
+    };
+    (10..30).for_each(|position| push(&mut batch, position, position.to_string().as_bytes()));
+    let first = batch.finish();
+    push(&mut batch, 30, b"\xFF\0");
+    batch.write(Change::Settle { queue: 1, positions: 10..28 });
+    Record::Retained { topic: b"site/old", message: &[] }.delete(&mut batch);
+    [first, batch.finish()]
+}
+
+/// A copy of the committed store.
+pub fn copy() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for file in fs::read_dir(data("format-1")).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    folder
+}
+
+#[test]
+fn everything_in_the_committed_store_is_found() {
+    let (folder, lines, mut expected) = (copy(), Lines::default(), MemoryStore::default());
+    batches().iter().for_each(|batch| expected.apply(batch).unwrap());
+    let mut store = Store::open(Folder::lock(folder.path()).unwrap(), TINY, lines.log()).unwrap();
+    assert_eq!(contents(&mut store).unwrap(), expected);
+    let wall = SystemTime::UNIX_EPOCH + Duration::from_secs(1_790_000_060);
+    assert_eq!(store.resume_time(wall).as_millis(), 65_001);
+    assert_eq!(lines.all(), [""; 0]);
+}
