@@ -7,6 +7,32 @@ use core::fmt;
 
 use crate::topic;
 
+/// Stands in a dead letter's topic where a ShareName would, before a bridge's name.
+pub(crate) const BRIDGES: &[u8] = b"$bridge";
+
+/// Whether no client may publish to a topic, whatever the ACL says.
+#[inline]
+pub fn is_reserved(topic: &[u8]) -> bool {
+    topic.starts_with(b"$")
+        && ((topic.starts_with(b"$SYS") && !is_bridge_state(topic))
+            || topic.starts_with(b"$share")
+            || is_dead_letter(topic))
+}
+
+pub(crate) fn is_bridge_state(topic: &[u8]) -> bool {
+    topic::matches(b"$SYS/broker/connection/+/state", topic)
+}
+
+pub(crate) fn is_dead_letter(topic: &[u8]) -> bool {
+    topic::split_level(topic).0 == b"$dead"
+}
+
+/// The topic that a dead letter had before. Reading the letter needs rights to that too.
+pub fn first_topic_of_dead_letter(topic: &[u8]) -> Option<&[u8]> {
+    let (name, rest) = topic::split_level(topic.strip_prefix(b"$dead/")?);
+    if name == BRIDGES { topic::split_level(rest?).1 } else { rest }
+}
+
 /// What a client wants to do with a topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {

@@ -1,4 +1,7 @@
 //! An MQTT broker as a state machine, with no I/O, clock or thread of its own.
+//!
+//! A driver tells a [`Broker`] what happened and does what it asks. The same inputs and seed always
+//! give the same outputs. The crate needs `alloc` and nothing else.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -6,17 +9,30 @@
 extern crate alloc;
 
 pub mod acl;
+mod aliases;
 mod broker;
+mod budget;
 pub mod codec;
 pub mod config;
+mod few;
+mod filters;
+mod flights;
+mod hash;
 mod interface;
+mod journal;
 pub mod log;
 mod message;
+mod outbox;
+mod queue;
+mod retained;
 mod slab;
+pub mod status;
 pub mod store;
 mod time;
+mod timers;
 pub mod topic;
 
+pub use broker::{Broker, Recovery};
 pub use config::Config;
 pub use interface::{Action, ConnectionId, Input, Login, LoginTicket, Peer, Verdict};
 pub use message::{Arrival, Message, Origin};

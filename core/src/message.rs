@@ -22,6 +22,14 @@ impl Arrival {
         Self(self.0.saturating_add(1).max(now.as_millis() << Self::COUNTER_BITS))
     }
 
+    pub(crate) fn before(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
+
+    pub(crate) fn bits(self) -> u64 {
+        self.0
+    }
+
     /// The time on the broker's clock.
     pub fn time(self) -> Instant {
         Instant::from_millis(self.0 >> Self::COUNTER_BITS)
@@ -164,6 +172,11 @@ impl Kept {
 
     pub fn topic(&self) -> &[u8] {
         &self.0[HEADER_LEN..][..u16::from_le_bytes([self.0[16], self.0[17]]).into()]
+    }
+
+    #[inline]
+    pub fn has_expired(&self, now: Instant) -> bool {
+        self.0[26] & HAS_EXPIRY != 0 && self.get().has_expired(now)
     }
 
     pub fn bytes(&self) -> &[u8] {

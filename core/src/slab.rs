@@ -101,7 +101,7 @@ impl<K: Key, T> Slab<K, T> {
         self.get(key).is_some()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (K, &T)> {
+    pub fn iter(&self) -> impl Iterator<Item = (K, &T)> + Clone {
         self.slots.iter().zip(0..).filter_map(|(slot, index)| {
             Some((K::wrap(RawKey { index, generation: slot.generation }), slot.value.as_ref()?))
         })

@@ -50,6 +50,11 @@ impl Frame {
         Some(Ack { kind: ack_kind(first)?, packet_id, reason: Reason::SUCCESS })
     }
 
+    /// Whether a CONNACK has MQTT 3's return code for a version that the server does not speak.
+    pub(crate) fn is_mqtt3_version_refusal(self, packet: &[u8]) -> bool {
+        matches!(self.body(packet).0, [_, 1, ..])
+    }
+
     /// The version that a CONNECT asks for, so that one that is wrong further on can be answered in it.
     pub(crate) fn connect_version(self, packet: &[u8]) -> Result<Version, Violation> {
         protocol(&mut self.body(packet)).map(|(version, _)| version)

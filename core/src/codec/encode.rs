@@ -4,6 +4,7 @@ use super::wire::{put_binary, put_varint, varint_len};
 use super::{Ack, Connect, Packet, Properties, QoS, Reason, Version};
 
 /// A PUBLISH up to its payload, in pieces, so that nothing is joined before it is copied out.
+#[derive(Clone, Copy)]
 pub(crate) struct PublishHeader<'a> {
     pub version: Version,
     pub qos: QoS,

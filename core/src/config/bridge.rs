@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::fmt;
 use core::time::Duration;
 
-use super::{Rule, Secret, WhenFull};
+use super::{Rule, Secret, Way, WhenFull};
 use crate::codec::Version;
 
 /// A `connection` block. Its TLS and socket options are the driver's business.
@@ -116,6 +116,13 @@ impl Bridge {
             reload_immediately: false,
             transport_digest: 0,
         }
+    }
+
+    /// The first rule that renames a topic on its way in, with the two halves of the new name. A topic
+    /// that no rule renames comes in unchanged.
+    pub fn renaming_in<'a>(&'a self, topic: &'a [u8]) -> Option<(&'a Rule, [&'a [u8]; 2])> {
+        let mut renaming = self.rules.iter().filter(|rule| rule.renames());
+        renaming.find_map(|rule| Some((rule, rule.carry(Way::In, topic)?)))
     }
 
     /// Where the link's state is published, on both sides.

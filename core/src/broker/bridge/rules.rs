@@ -1,0 +1,81 @@
+//! What a bridge's rules, taken together, make of a topic.
+
+use super::Bridge;
+use crate::Instant;
+use crate::codec::{QoS, SubscriptionOptions};
+use crate::config::Way;
+use crate::filters::Terms;
+
+/// The terms of a bridge's subscriptions: it hears no echo, and retained messages stay so.
+pub(super) fn terms(qos: QoS, identifier: u32) -> Terms {
+    Terms {
+        options: SubscriptionOptions { qos, no_local: true, retain_as_published: true, ..Default::default() },
+        identifier,
+    }
+}
+
+/// A name under which a message leaves.
+pub(in crate::broker) struct FarTopic<'a> {
+    name: [&'a [u8]; 2],
+    /// The first rule that gives this name, and the highest QoS of any that does.
+    rule: usize,
+    qos: QoS,
+}
+
+impl FarTopic<'_> {
+    /// The terms for the copy with this place among the message's far topics.
+    pub fn terms(&self, place: u32) -> Terms {
+        terms(self.qos, place)
+    }
+
+    fn is_named_as(&self, other: &Self) -> bool {
+        self.name.into_iter().flatten().eq(other.name.into_iter().flatten())
+    }
+}
+
+impl Bridge {
+    fn carried<'a>(&'a self, topic: &'a [u8]) -> impl Iterator<Item = FarTopic<'a>> + Clone {
+        let rules = self.config.rules.iter().enumerate().filter(|(_, rule)| !rule.joins_local_group());
+        rules.filter_map(|(index, rule)| {
+            Some(FarTopic { name: rule.carry(Way::Out, topic)?, rule: index, qos: rule.qos() })
+        })
+    }
+
+    /// The distinct names of a local topic on the far side, in the order of the rules.
+    pub fn far_topics<'a>(&'a self, topic: &'a [u8]) -> impl Iterator<Item = FarTopic<'a>> {
+        let mut rest = self.carried(topic);
+        let mut is_first = true;
+        core::iter::from_fn(move || {
+            loop {
+                let far = rest.next()?;
+                let mut earlier = self.carried(topic).take_while(|other| other.rule < far.rule);
+                if core::mem::take(&mut is_first) || !earlier.any(|other| other.is_named_as(&far)) {
+                    let qos = rest
+                        .clone()
+                        .filter(|other| other.is_named_as(&far))
+                        .fold(far.qos, |qos, other| qos.max(other.qos));
+                    return Some(FarTopic { qos, ..far });
+                }
+            }
+        })
+    }
+
+    /// The name for a queued copy. It is worked out as it is sent, so a rule that is mended during an
+    /// outage applies to the backlog. With no rule left the topic is unchanged.
+    pub fn far_topic<'a>(&'a self, topic: &'a [u8], place: u32) -> [&'a [u8]; 2] {
+        let later = (place > 0).then(|| self.far_topics(topic).nth(place as usize)).flatten();
+        later.or_else(|| self.carried(topic).next()).map_or([&[], topic], |far| far.name)
+    }
+
+    /// The terms on which one rule sends a retained message, unless another rule does or it is the state.
+    pub fn retained_terms(&self, topic: &[u8], rule: usize) -> Option<Terms> {
+        let mut places = self.far_topics(topic).zip(0..).filter(|_| !self.is_own_state(topic));
+        places.find(|(far, _)| far.rule == rule).map(|(far, place)| far.terms(place))
+    }
+
+    /// The name for a message that has just come in.
+    pub fn local_topic<'a>(&'a mut self, topic: &'a [u8], now: Instant) -> [&'a [u8]; 2] {
+        self.active_at = now;
+        self.config.renaming_in(topic).map_or([&[], topic], |(_, name)| name)
+    }
+}

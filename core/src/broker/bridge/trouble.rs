@@ -1,0 +1,194 @@
+//! Messages that the far side refuses or hangs up on. Each is kept and tried again, but none can jam the link.
+
+use alloc::format;
+use core::time::Duration;
+
+use super::Bridge;
+use crate::Instant;
+use crate::broker::dead_letter::Epitaph;
+use crate::broker::{BridgeId, Broker, Owner};
+use crate::codec::Reason;
+use crate::flights::{Flight, Flights, Leg};
+use crate::log::Escaped;
+
+/// Failures, with other messages acknowledged between them, after which a message is given up.
+const STRIKES: u16 = 5;
+const SHORTEST_WAIT: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub(in crate::broker) struct Trouble {
+    /// Messages that the far side has acknowledged.
+    pub delivered: u64,
+    /// Hang-ups with messages in flight since the last acknowledgement.
+    hang_ups: u8,
+    /// Whether a deferred message was hung up on. Each is then tried alone, to see if it is the cause.
+    has_suspects: bool,
+    /// The deferred message that is out.
+    retrying: Option<u16>,
+    pub(super) retry_at: Instant,
+    /// Grows while nothing gets through.
+    wait: Duration,
+    /// Whether the link is draining, to be left for the primary address.
+    pub(super) is_switching: bool,
+}
+
+impl Trouble {
+    /// New messages go first, as only their success can tell a bad message from a bad link.
+    pub(super) fn link_came_up(&mut self, now: Instant) {
+        (self.retrying, self.is_switching, self.retry_at) = (None, false, now + SHORTEST_WAIT);
+    }
+}
+
+impl Bridge {
+    /// After two hang-ups with no progress between them, messages go one at a time.
+    pub fn window(&self, usual: u16) -> u16 {
+        if self.trouble.hang_ups >= 2 || (self.trouble.has_suspects && self.trouble.retrying.is_some()) {
+            1
+        } else {
+            usual
+        }
+    }
+
+    #[inline]
+    pub fn takes_new(&self, flights: &Flights, now: Instant) -> bool {
+        let is_clearing_the_way = self.trouble.has_suspects
+            && now >= self.trouble.retry_at
+            && !flights.leg(Leg::Deferred).is_empty();
+        flights.in_window() < self.window(u16::MAX).into()
+            && !is_clearing_the_way
+            && !self.trouble.is_switching
+    }
+
+    #[inline]
+    pub fn delivered(&mut self, packet_id: u16, now: Instant) {
+        let trouble = &mut self.trouble;
+        (trouble.delivered, trouble.hang_ups, trouble.wait) = (trouble.delivered + 1, 0, Duration::ZERO);
+        self.active_at = now;
+        if trouble.retrying.take_if(|retrying| *retrying == packet_id).is_some() {
+            trouble.retry_at = now;
+        }
+    }
+}
+
+impl Broker {
+    /// What an online bridge does before its session is served as any other.
+    #[inline]
+    pub(in crate::broker) fn serve_bridge(&mut self, id: BridgeId) {
+        self.bound_bridge_walks(id);
+        let (bridge, now) = (&mut self.bridges[id], self.cx.now);
+        let (session, trouble) = (bridge.session, &mut bridge.trouble);
+        let flights = &mut self.sessions[session].traffic(&mut self.cx).flights;
+        if trouble.is_switching {
+            return self.tend_soon(id);
+        }
+        let Some(oldest) = flights.leg(Leg::Deferred).front() else {
+            return trouble.has_suspects &= trouble.retrying.is_some();
+        };
+        trouble.retry_at =
+            trouble.retry_at.max(oldest.sent_at + SHORTEST_WAIT * u32::from(oldest.entry.attempts.max(1)));
+        if now < trouble.retry_at {
+            return self.cx.timers.set(&mut bridge.alarm, crate::timers::Timer::Bridge(id), trouble.retry_at);
+        }
+        let window = if trouble.has_suspects || trouble.hang_ups >= 2 { 1 } else { bridge.window_size };
+        if trouble.retrying.is_none()
+            && flights.in_window() < window.into()
+            && let Some(flight) = flights.pop(&mut self.cx.ledger.budget, Leg::Deferred)
+        {
+            let packet_id = flight.packet_id;
+            self.send_again(session, flight, Leg::Deferred);
+            let sent = self.sessions[session].traffic(&mut self.cx).flights.leg(Leg::Sent);
+            self.bridges[id].trouble.retrying =
+                sent.back().map(|flight| flight.packet_id).filter(|sent| *sent == packet_id);
+            if self.bridges[id].trouble.retrying.is_none() {
+                self.postpone(Owner::Session(session), Duration::from_millis(10));
+            }
+        }
+    }
+
+    #[cold]
+    pub(in crate::broker) fn far_side_refused(&mut self, id: BridgeId, mut flight: Flight, reason: Reason) {
+        let bridge = &mut self.bridges[id];
+        let error = format!(
+            "the far side refused a PUBLISH of '{}': {reason}",
+            Escaped(flight.entry.message.topic())
+        );
+        // A window's worth of refusals at once is one piece of news.
+        let is_news = bridge.trouble.retrying == Some(flight.packet_id)
+            || self.sessions[bridge.session].traffic(&mut self.cx).flights.leg(Leg::Deferred).is_empty();
+        if is_news {
+            log!(self.cx, Warning, "Bridge {}: {error}.", bridge.config.name);
+        }
+        bridge.last_error = Some(error);
+        // The far side has forgotten the identifier, so the next try is a new PUBLISH.
+        flight.dup = false;
+        if matches!(reason, Reason::TOPIC_INVALID | Reason::PAYLOAD_FORMAT_INVALID | Reason::PACKET_TOO_LARGE)
+        {
+            flight.entry.attempts = STRIKES;
+        }
+        self.defer(id, flight, Epitaph::Refused(reason));
+    }
+
+    /// The far side ended an open link. If one message was out alone, that one is suspected.
+    pub(super) fn hung_up(&mut self, id: BridgeId) {
+        let bridge = &mut self.bridges[id];
+        let was_careful = bridge.window(u16::MAX) == 1;
+        let flights = &mut self.sessions[bridge.session].traffic(&mut self.cx).flights;
+        let Some(oldest) = flights.leg(Leg::Sent).front() else { return };
+        bridge.trouble.hang_ups = bridge.trouble.hang_ups.saturating_add(1);
+        if was_careful
+            && oldest.group.is_none()
+            && flights.in_window() == 1
+            && let Some(flight) = flights.pop(&mut self.cx.ledger.budget, Leg::Sent)
+        {
+            log!(
+                self.cx,
+                Warning,
+                "Bridge {}: the far side hung up on a PUBLISH of '{}'.",
+                bridge.config.name,
+                Escaped(flight.entry.message.topic())
+            );
+            bridge.trouble.has_suspects = true;
+            self.defer(id, flight, Epitaph::HungUp);
+        }
+    }
+
+    fn defer(&mut self, id: BridgeId, mut flight: Flight, epitaph: Epitaph) {
+        let (bridge, now) = (&mut self.bridges[id], self.cx.now);
+        let (session, trouble) = (bridge.session, &mut bridge.trouble);
+        let was_retry = trouble.retrying.take_if(|retrying| *retrying == flight.packet_id).is_some();
+        // While nothing gets through, the fault is not the message's.
+        if flight.entry.attempts == 0 || flight.failed_at != trouble.delivered as u16 {
+            flight.entry.attempts += 1;
+        } else if was_retry {
+            trouble.wait = (trouble.wait * 2).clamp(SHORTEST_WAIT, LONGEST_WAIT);
+            trouble.retry_at = now + trouble.wait;
+        }
+        (flight.failed_at, flight.sent_at) = (trouble.delivered as u16, now);
+        let window = bridge.window_size;
+        let flights = &mut self.sessions[session].traffic(&mut self.cx).flights;
+        let is_clogged = was_retry && flights.leg(Leg::Deferred).len() + 1 >= window.into();
+        if flight.entry.attempts >= STRIKES {
+            let (owner, entry) = self.land(session, flight);
+            self.bury(owner, entry, epitaph);
+        } else if is_clogged && flights.leg(Leg::Due).is_empty() && self.has_fresh_messages(session) {
+            // It goes to the back of the queue, so that one that has not been tried can have its place.
+            let (owner, entry) = self.land(session, flight);
+            let (queue, cx) = self.queue(owner);
+            let placement = queue.placement(&cx.ledger, entry.message.len(), 0);
+            queue.push(&mut cx.ledger, entry.message.clone(), entry.label, placement);
+            self.settle(owner, entry);
+        } else {
+            self.sessions[session].traffic(&mut self.cx).flights.push(
+                &mut self.cx.ledger.budget,
+                Leg::Deferred,
+                flight,
+            );
+        }
+        self.wake(Owner::Session(session));
+    }
+
+    fn has_fresh_messages(&self, session: crate::broker::SessionId) -> bool {
+        self.sessions[session].traffic.as_deref().is_some_and(|traffic| !traffic.queue.is_drained())
+    }
+}

@@ -1,0 +1,296 @@
+//! How much each queue may hold, and what happens at that limit.
+//!
+//! Groups and bridges refuse rather than lose. A client's session cannot hold anybody else up.
+
+use alloc::format;
+use alloc::string::String;
+
+use super::{Broker, Owner, SessionId};
+use crate::budget::{MESSAGE_OVERHEAD, Tier};
+use crate::codec::Violation;
+use crate::config::WhenFull;
+use crate::flights::Flight;
+use crate::log::Escaped;
+use crate::queue::{Entry, Placement, Queue};
+use crate::status::{Loss, Refusal};
+
+/// The memory that a queued message takes beyond its own bytes.
+const ENTRY_COST: usize = MESSAGE_OVERHEAD + 2 * size_of::<Flight>();
+
+impl Broker {
+    #[inline]
+    fn peek_queue(&self, owner: Owner) -> Option<&Queue> {
+        match owner {
+            Owner::Session(id) => self.sessions[id].traffic.as_deref().map(|traffic| &traffic.queue),
+            Owner::Group(id) => Some(&self.groups[id].queue),
+        }
+    }
+
+    /// `None` for a client's session.
+    #[inline]
+    fn when_full(&self, owner: Owner) -> Option<WhenFull> {
+        match owner {
+            Owner::Session(id) => {
+                self.sessions[id].bridge.map(|bridge| self.bridges[bridge].config.queue_full)
+            }
+            Owner::Group(id) => Some(self.groups[id].settings.queue_full),
+        }
+    }
+
+    /// The bytes that a queue may hold now: its own limit, or less if what it shares is running out.
+    #[inline]
+    pub(super) fn limit(&self, owner: Owner) -> u64 {
+        let (ledger, limits) = (&self.cx.ledger, &self.cx.config.limits);
+        let held = self.peek_queue(owner).map_or(0, |queue| queue.total().bytes);
+        let share = |of: u64, used: u64| held.saturating_add(of).saturating_sub(used);
+        let memory =
+            |tier| share(ledger.budget.ceiling(tier) as u64, (ledger.budget.used() + ENTRY_COST) as u64);
+        // A queue that keeps up is not stopped by those that do not.
+        let least = ledger.budget.allowance() as u64;
+        let room = ledger.journal.health.map(|health| health.room);
+        let shared = |tier| match room {
+            Some(room) => share(room, ledger.queued.bytes).max(least),
+            None => memory(tier).max(least.min(memory(Tier::Traffic))).min(limits.max_memory_queue_bytes),
+        };
+        match owner {
+            // Dead letters only take the place of other messages, so others' use does not crowd them out.
+            Owner::Group(id) if self.groups[id].holds_dead_letters() => {
+                let in_memory = limits.max_memory_queue_bytes.min(ledger.budget.limit() as u64 / 16);
+                self.groups[id].settings.max_queued_bytes.min(room.map_or(in_memory, |room| room / 4))
+            }
+            Owner::Group(id) => self.groups[id].settings.max_queued_bytes.min(shared(Tier::Bulk)),
+            Owner::Session(id) => {
+                match self.sessions[id].bridge.map(|bridge| self.bridges[bridge].config.max_queued_bytes) {
+                    Some(Some(set)) if room.is_some() => set,
+                    Some(Some(set)) => set.min(memory(Tier::Bulk).max(least.min(memory(Tier::Traffic)))),
+                    Some(None) => shared(Tier::Bulk),
+                    None => {
+                        let least = if self.sessions[id].link.is_some() { least } else { 0 };
+                        let all_sessions =
+                            room.map_or(memory(Tier::Backlog), |room| share(room / 2, ledger.client_bytes));
+                        limits.max_session_bytes.min(shared(Tier::Backlog)).min(all_sessions.max(least))
+                    }
+                }
+            }
+        }
+    }
+
+    /// The limit, if `size` more bytes are within it once expired messages are out of the way.
+    #[inline]
+    fn room_for(&mut self, owner: Owner, size: usize) -> Option<u64> {
+        let fits = |broker: &Self| {
+            let held = broker.peek_queue(owner).map_or(0, |queue| queue.total().bytes);
+            Some(broker.limit(owner)).filter(|limit| held + size as u64 <= *limit)
+        };
+        fits(self).or_else(|| {
+            self.drop_expired(owner);
+            fits(self)
+        })
+    }
+
+    /// Whether a message that can be refused must be, for this queue's sake.
+    #[inline]
+    pub(super) fn admit(&mut self, owner: Owner, size: usize) -> Result<(), Refusal> {
+        let (ledger, when_full) = (&self.cx.ledger, self.when_full(owner));
+        if matches!(owner, Owner::Session(id) if self.queues_nothing_now(id)) {
+            return Ok(());
+        } else if ledger.journal.is_failing() {
+            let is_durable = match owner {
+                Owner::Session(id) if when_full.is_none() => self.sessions[id].is_durable,
+                _ => {
+                    self.peek_queue(owner).is_some_and(Queue::is_durable)
+                        || self.placement(owner, size) == Placement::Tail
+                }
+            };
+            if is_durable {
+                return Err(Refusal::Store);
+            }
+        } else if !ledger.journal.has_store() && !ledger.budget.has_room(Tier::Traffic, size + ENTRY_COST) {
+            return Err(Refusal::Memory);
+        }
+        if when_full == Some(WhenFull::Refuse) && self.room_for(owner, size).is_none() {
+            self.report_full(owner, "publishes to it are refused");
+            return Err(if matches!(owner, Owner::Group(_)) {
+                Refusal::GroupFull
+            } else {
+                Refusal::BridgeFull
+            });
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn placement(&mut self, owner: Owner, size: usize) -> Placement {
+        let aside = match owner {
+            Owner::Group(id) => self.groups[id].aside_bytes(),
+            // Offline sessions may be many, and most of them will stay away for long.
+            Owner::Session(id) if self.sessions[id].is_durable && self.sessions[id].is_away() => {
+                return Placement::Tail;
+            }
+            Owner::Session(_) => 0,
+        };
+        let (queue, cx) = self.queue(owner);
+        queue.placement(&cx.ledger, size, aside)
+    }
+
+    /// Where a message goes in a queue, or `None` if the queue must go without it.
+    #[inline]
+    pub(super) fn make_place(&mut self, owner: Owner, size: usize, is_admitted: bool) -> Option<Placement> {
+        let limit = match (owner, self.when_full(owner)) {
+            (Owner::Session(id), None) => self.room_in_session(id, size),
+            (Owner::Session(id), _) if self.queues_nothing_now(id) => {
+                self.cx.lose(Loss::Offline, 1);
+                return None;
+            }
+            (_, Some(WhenFull::Refuse)) if !is_admitted => self.room_for(owner, size).or_else(|| {
+                self.report_full(owner, "publishes to it are refused");
+                None
+            }),
+            _ => Some(self.limit(owner)),
+        };
+        let Some(limit) = limit else {
+            self.cx.lose(Loss::QueueFull, 1);
+            return None;
+        };
+        self.watch_level(owner, size, limit);
+        Some(self.placement(owner, size))
+    }
+
+    #[inline]
+    fn room_in_session(&mut self, id: SessionId, size: usize) -> Option<u64> {
+        let owner = Owner::Session(id);
+        if self.is_over_operators_limit(id, size) {
+            self.drop_expired(owner);
+            if self.is_over_operators_limit(id, size) {
+                if self.queue(owner).0.gauge.full() {
+                    let client = Escaped(&self.sessions[id].identity.client_id);
+                    log!(self.cx, Notice, "Outgoing messages are being dropped for client {client}.");
+                }
+                return None;
+            }
+        }
+        let cannot_spill = self.cx.ledger.journal.is_failing()
+            && !self.sessions[id].is_durable
+            && self.placement(owner, size) == Placement::Tail;
+        self.room_for(owner, size).filter(|_| !cannot_spill).or_else(|| {
+            self.report_full(owner, "it takes no more");
+            let link = self.sessions[id].link;
+            self.cx.doomed.extend(link.map(|link| (link, Violation::quota("its queue is full"))));
+            None
+        })
+    }
+
+    /// `max_queued_messages` and `max_queued_bytes`, which count what is not yet in flight.
+    #[inline]
+    pub(super) fn is_over_operators_limit(&self, id: SessionId, size: usize) -> bool {
+        let (limits, session) = (&self.cx.config.limits, &self.sessions[id]);
+        if (limits.max_queued_messages, limits.max_queued_bytes) == (None, None) || session.bridge.is_some() {
+            return false;
+        }
+        let waiting = self.peek_queue(Owner::Session(id)).map(Queue::waiting).unwrap_or_default();
+        let goes_at_once = waiting.len == 0 && session.link.is_some();
+        limits.max_queued_messages.is_some_and(|most| waiting.len >= most)
+            || (!goes_at_once
+                && limits.max_queued_bytes.is_some_and(|most| waiting.bytes + size as u64 > most))
+    }
+
+    #[inline]
+    fn watch_level(&mut self, owner: Owner, size: usize, limit: u64) {
+        let is_client = self.when_full(owner).is_none();
+        let (queue, cx) = self.queue(owner);
+        let (used, limit) = match (cx.config.limits.max_queued_messages, cx.config.limits.max_queued_bytes) {
+            (Some(most), _) if is_client => (queue.waiting().len, most),
+            (_, Some(most)) if is_client => (queue.waiting().bytes, most),
+            _ => (queue.total().bytes + size as u64, limit),
+        };
+        match queue.gauge.check(used, limit) {
+            None => {}
+            Some(100) => self.log_level(owner, "full; its oldest messages are dropped"),
+            Some(_) => self.log_level(owner, "80% full"),
+        }
+    }
+
+    #[cold]
+    fn report_full(&mut self, owner: Owner, consequence: &str) {
+        if self.queue(owner).0.gauge.full() {
+            self.log_level(owner, &format!("full; {consequence}"));
+        }
+        if let Owner::Session(id) = owner {
+            self.bridge_is_full(id);
+        }
+    }
+
+    #[cold]
+    fn log_level(&mut self, owner: Owner, level: &str) {
+        let (name, limit) = (self.describe(owner), self.limit(owner));
+        log!(self.cx, Warning, "The queue of {name} is {level} (limit {limit} bytes).");
+    }
+
+    pub(super) fn describe(&self, owner: Owner) -> String {
+        match owner {
+            Owner::Group(id) => format!("group {}", Escaped(self.groups[id].filter().to_vec())),
+            Owner::Session(id) => match self.sessions[id].bridge {
+                Some(bridge) => format!("bridge {}", self.bridges[bridge].config.name),
+                None => format!("client {}", Escaped(&self.sessions[id].identity.client_id)),
+            },
+        }
+    }
+
+    /// Drops expired messages from the front of a queue, and fetches more to look at.
+    #[cold]
+    pub(super) fn drop_expired(&mut self, owner: Owner) {
+        let now = self.cx.now;
+        while self
+            .peek_queue(owner)
+            .and_then(Queue::front)
+            .is_some_and(|entry| entry.message.get().has_expired(now))
+        {
+            self.drop_front(owner, Loss::Expired);
+        }
+        self.load_tail(owner);
+    }
+
+    /// Whether a queue that drops its oldest has too much.
+    #[inline]
+    pub(super) fn must_shed(&self, owner: Owner) -> bool {
+        self.when_full(owner) == Some(WhenFull::DropOldest)
+            && self.peek_queue(owner).is_some_and(|queue| queue.total().bytes > self.limit(owner))
+    }
+
+    /// Drops a queue's oldest until it is within its limit, or the rest has to be loaded first.
+    #[inline]
+    pub(super) fn shed(&mut self, owner: Owner) {
+        while self.must_shed(owner) && self.drop_front(owner, Loss::Oldest) {}
+    }
+
+    fn drop_front(&mut self, owner: Owner, cause: Loss) -> bool {
+        let (queue, cx) = self.queue(owner);
+        queue.pop(&mut cx.ledger.budget).map(|entry| self.lose(owner, entry, cause)).is_some()
+    }
+
+    #[inline]
+    pub(super) fn load_tail(&mut self, owner: Owner) {
+        if self.peek_queue(owner).is_some_and(Queue::has_tail) && self.cx.life.is_running() {
+            let aside = if let Owner::Group(id) = owner { self.groups[id].waiting_bytes } else { 0 };
+            let (queue, cx) = self.queue(owner);
+            if !queue.load(&mut cx.ledger, owner, aside) {
+                self.wait_for_memory(owner);
+            }
+        }
+    }
+
+    /// The entry is no longer owed.
+    #[inline]
+    pub(super) fn settle(&mut self, owner: Owner, entry: Entry) {
+        let (queue, cx) = self.queue(owner);
+        queue.settle(&mut cx.ledger, entry);
+        if matches!(owner, Owner::Group(id) if self.groups[id].has_ended()) {
+            self.wake(owner);
+        }
+    }
+
+    pub(super) fn lose(&mut self, owner: Owner, entry: Entry, cause: Loss) {
+        self.cx.lose(cause, 1);
+        self.settle(owner, entry);
+    }
+}

@@ -1,0 +1,179 @@
+//! Fills a session's window: first with what must be sent again, then from its queue and its groups.
+
+use core::mem::replace;
+
+use super::connection::Role;
+use super::dead_letter::Epitaph;
+use super::receiver::Skip;
+use super::{Broker, Owner, SessionId};
+use crate::codec::{QoS, Version};
+use crate::flights::{Flight, Leg};
+use crate::queue::Entry;
+use crate::status::Loss;
+use crate::{ConnectionId, Instant};
+
+impl Broker {
+    pub(super) fn serve_session(&mut self, id: SessionId) {
+        let (session, owner) = (&mut self.sessions[id], Owner::Session(id));
+        let (is_online, bridge) = (session.link.is_some(), session.bridge);
+        let Some(traffic) = session.traffic.as_deref_mut() else { return };
+        if is_online {
+            let groups_go_first = !traffic.stalled.is_empty() && replace(&mut traffic.groups_go_first, false);
+            let has_resends = !traffic.flights.leg(Leg::Due).is_empty();
+            if let Some(bridge) = bridge {
+                self.serve_bridge(bridge);
+            }
+            if has_resends {
+                self.resend(id);
+            }
+            if groups_go_first {
+                self.pull_from_groups(id);
+            }
+            self.send_queued(id);
+            self.pull_from_groups(id);
+        }
+        if let Some(bridge) = bridge {
+            self.shed(owner);
+            if !is_online {
+                self.drop_expired(owner);
+                self.wake_lazy_bridge(bridge);
+            }
+        }
+        if is_online {
+            self.load_tail(owner);
+        }
+    }
+
+    fn resend(&mut self, id: SessionId) {
+        while let Some(receiver) = receiver!(self, id) {
+            let (has_room, window) = (receiver.outbox_has_room(), receiver.connection.peer.window);
+            let window = receiver.bridge.map_or(window, |bridge| bridge.window(window));
+            let flights = &mut receiver.session.traffic(receiver.cx).flights;
+            if !has_room || flights.in_window() >= window.into() {
+                return;
+            }
+            let Some(flight) = flights.pop(&mut receiver.cx.ledger.budget, Leg::Due) else {
+                return flights.is_retrying = false;
+            };
+            if !self.send_again(id, flight, Leg::Due) {
+                return;
+            }
+        }
+    }
+
+    /// Returns false if the flight had to go back to its leg.
+    pub(super) fn send_again(&mut self, id: SessionId, flight: Flight, leg: Leg) -> bool {
+        let outcome = match receiver!(self, id) {
+            Some(mut receiver) => receiver.relaunch(flight),
+            None => Err((flight, Skip::NoMemory)),
+        };
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(flight)) => {
+                let (owner, entry) = self.land(id, flight);
+                self.settle(owner, entry);
+            }
+            Err((flight, Skip::NoMemory)) => {
+                self.sessions[id].traffic(&mut self.cx).flights.push_front(
+                    &mut self.cx.ledger.budget,
+                    leg,
+                    flight,
+                );
+                self.wait_for_memory(Owner::Session(id));
+                return false;
+            }
+            Err((flight, skip)) => {
+                let (owner, entry) = self.land(id, flight);
+                self.cannot_send(owner, entry, skip);
+            }
+        }
+        true
+    }
+
+    /// Sends the queue and any retained messages that are owed, in the order in which they arrived.
+    #[inline]
+    fn send_queued(&mut self, id: SessionId) {
+        let (owner, mut looks) = (Owner::Session(id), 0);
+        while let Some(mut receiver) = receiver!(self, id) {
+            let Some(traffic) = receiver.session.traffic.as_deref() else { return };
+            if traffic.walks.front().is_some_and(|walk| walk.is_next(&traffic.queue)) {
+                if self.walk(id, &mut looks) {
+                    continue;
+                }
+                return;
+            }
+            if !traffic.queue.front().is_some_and(|entry| receiver.has_room(entry.label.qos)) {
+                return;
+            }
+            let traffic = receiver.session.traffic(receiver.cx);
+            let Some(entry) = traffic.queue.pop(&mut receiver.cx.ledger.budget) else { return };
+            traffic.groups_go_first = true;
+            if entry.message.has_expired(receiver.cx.now) {
+                self.lose(owner, entry, Loss::Expired); // [MQTT-3.3.2-5]
+                continue;
+            }
+            let label = entry.label;
+            match receiver.launch(entry, label, None) {
+                Ok(None) => {}
+                Ok(Some(entry)) => self.settle(owner, entry),
+                Err((entry, Skip::NoMemory)) => {
+                    let (queue, cx) = self.queue(owner);
+                    queue.unpop(&mut cx.ledger.budget, entry);
+                    return self.wait_for_memory(owner);
+                }
+                Err((entry, skip)) => self.cannot_send(owner, entry, skip),
+            }
+        }
+    }
+
+    /// Gives up an entry that this receiver may not or cannot have. Groups and bridges keep it as a dead letter.
+    #[cold]
+    pub(super) fn cannot_send(&mut self, owner: Owner, entry: Entry, skip: Skip) {
+        let (cause, epitaph) = match skip {
+            Skip::TooLarge => (Loss::TooLarge, Epitaph::TooLarge),
+            _ => (Loss::Denied, Epitaph::Denied),
+        };
+        let is_clients = matches!(owner, Owner::Session(id) if self.sessions[id].bridge.is_none());
+        if is_clients || entry.label.qos == QoS::AtMostOnce {
+            self.lose(owner, entry, cause)
+        } else {
+            self.bury(owner, entry, epitaph)
+        }
+    }
+
+    pub(super) fn send_releases(&mut self, id: SessionId, link: ConnectionId) {
+        let session = &self.sessions[id];
+        for &packet_id in session.traffic.iter().flat_map(|traffic| traffic.flights.released()) {
+            self.connections[link].release(link, &mut self.cx, packet_id, session.promise);
+        }
+    }
+
+    /// `retry_interval`: sends an MQTT 3 client what it has not answered. Says when to look again.
+    pub(super) fn retry_overdue(&mut self, link: ConnectionId, id: SessionId) -> Instant {
+        let (connection, now) = (&self.connections[link], self.cx.now);
+        let is_retried = connection.version < Version::V5 && matches!(connection.role, Role::Accepted(_));
+        let traffic =
+            self.sessions[id].traffic.as_deref_mut().filter(|traffic| traffic.flights.in_window() > 0);
+        let (Some(interval), Some(traffic), true) = (self.cx.config.retry_interval, traffic, is_retried)
+        else {
+            return Instant::NEVER;
+        };
+        let oldest =
+            traffic.flights.leg(Leg::Sent).front().map_or(connection.progress, |flight| flight.sent_at);
+        let due = oldest.max(traffic.retried_at) + interval;
+        if now < due {
+            return due;
+        }
+        traffic.retried_at = now;
+        if connection.outbox.len() == 0 {
+            let budget = &mut self.cx.ledger.budget;
+            for flight in traffic.flights.take_leg(budget, Leg::Sent).into_iter().rev() {
+                traffic.flights.push_front(budget, Leg::Due, flight);
+                traffic.flights.is_retrying = true;
+            }
+            self.send_releases(id, link);
+            self.wake(Owner::Session(id));
+        }
+        now + interval.max(core::time::Duration::from_millis(1))
+    }
+}

@@ -1,0 +1,318 @@
+//! Which member gets which message.
+
+use alloc::collections::BTreeSet;
+use core::ops::Bound::{Excluded, Unbounded};
+
+use super::Group;
+use crate::broker::dead_letter::Epitaph;
+use crate::broker::receiver::Skip;
+use crate::broker::route::{self, Parcel};
+use crate::broker::{Broker, GroupId, Owner, SessionId};
+use crate::codec::{QoS, Reason, Violation};
+use crate::config::Strategy;
+use crate::queue::Entry;
+use crate::status::Loss;
+use crate::store::Label;
+use crate::timers::Timer;
+use crate::{Config, ConnectionId, Instant, Message};
+
+/// Why a member did not take an entry.
+enum Miss {
+    Full,
+    /// It may not read the entry, or finds it too large.
+    Unfit,
+}
+
+/// Each member once, from the one after `last`.
+fn in_turn(members: &BTreeSet<SessionId>, last: Option<SessionId>) -> impl Iterator<Item = SessionId> {
+    let later = members.range((last.map_or(Unbounded, Excluded), Unbounded));
+    let earlier = last.into_iter().flat_map(|last| members.range(..=last));
+    later.chain(earlier).copied()
+}
+
+impl Group {
+    #[inline]
+    fn label(&self, config: &Config, member: SessionId, qos: QoS, retain: bool) -> Label {
+        route::label(config, self.members[&member].terms, qos, retain)
+    }
+
+    fn sticky_key<'a>(&self, topic: &'a [u8], publisher: &'a [u8]) -> Option<&'a [u8]> {
+        match self.settings.strategy {
+            Strategy::RoundRobin => None,
+            Strategy::StickyTopic => Some(topic),
+            Strategy::StickyPublisher => Some(publisher),
+        }
+    }
+}
+
+impl Broker {
+    pub(in crate::broker) fn serve_group(&mut self, id: GroupId) {
+        let owner = Owner::Group(id);
+        if self.groups[id].has_ended() {
+            while let Some(entry) = self.groups[id].queue.pop(&mut self.cx.ledger.budget) {
+                self.bury(owner, entry, Epitaph::GroupEnded);
+            }
+            if self.groups[id].queue.total().len == 0 {
+                return self.remove_group(id);
+            }
+        } else {
+            self.dispatch(id);
+            self.shed(owner);
+            // What is left over the limit has been set aside, and is the oldest of all.
+            let group = &self.groups[id];
+            if self.must_shed(owner)
+                && !group.queue.has_tail()
+                && (group.aside_bytes() > 0 || group.queue.has_passed())
+            {
+                self.reconsider(id);
+                self.shed(owner);
+            }
+        }
+        self.load_tail(owner);
+    }
+
+    #[inline]
+    fn dispatch(&mut self, id: GroupId) {
+        loop {
+            let (group, budget) = (&mut self.groups[id], &mut self.cx.ledger.budget);
+            if group.ready.is_empty() || group.waiting_bytes > budget.head_size() {
+                return;
+            }
+            let Some(entry) = group.queue.pop(budget) else { return };
+            if entry.message.has_expired(self.cx.now) {
+                self.lose(Owner::Group(id), entry, Loss::Expired);
+            } else if group.settings.strategy == Strategy::RoundRobin {
+                self.give_in_turn(id, entry);
+            } else {
+                self.give_by_key(id, entry);
+            }
+        }
+    }
+
+    #[inline]
+    fn give_in_turn(&mut self, id: GroupId, mut entry: Entry) {
+        let mut last = self.groups[id].last;
+        for _ in 0..self.groups[id].ready.len() {
+            let Some(member) = in_turn(&self.groups[id].ready, last).next() else { break };
+            last = Some(member);
+            match self.give(id, member, entry) {
+                Ok(()) => return self.groups[id].last = last,
+                Err((returned, _)) => entry = returned,
+            }
+        }
+        let group = &mut self.groups[id];
+        if group.ready.is_empty() {
+            return group.queue.unpop(&mut self.cx.ledger.budget, entry);
+        }
+        // Those with room are all unfit, so it steps aside for what they can take.
+        let member = self.first_fit(id, &entry.message.get(), entry.label, |_, _| true);
+        self.groups[id].last = member.or(self.groups[id].last);
+        self.set_aside(id, member, entry);
+    }
+
+    fn give_by_key(&mut self, id: GroupId, entry: Entry) {
+        let member = self.keeper(id, &entry.message.get(), entry.label);
+        let entry = match member.filter(|member| self.groups[id].ready.contains(member)) {
+            Some(member) => self.give(id, member, entry).err().map(|(entry, _)| entry),
+            None => Some(entry),
+        };
+        if let Some(entry) = entry {
+            self.set_aside(id, member, entry);
+        }
+    }
+
+    fn is_fit(&mut self, id: GroupId, member: SessionId, message: &Message<'_>, like: Label) -> bool {
+        let label = self.groups[id].label(&self.cx.config, member, like.qos, like.retain);
+        receiver!(self, member).is_some_and(|receiver| receiver.could_take(message, label))
+    }
+
+    /// The next online member in turn that is fit for a message, and of which `is_able` holds.
+    fn first_fit(
+        &mut self,
+        id: GroupId,
+        message: &Message<'_>,
+        like: Label,
+        is_able: impl Fn(&mut Self, SessionId) -> bool,
+    ) -> Option<SessionId> {
+        let mut last = self.groups[id].last;
+        for _ in 0..self.groups[id].online.len() {
+            last = in_turn(&self.groups[id].online, last).next();
+            if is_able(self, last?) && self.is_fit(id, last?, message, like) {
+                return last;
+            }
+        }
+        None
+    }
+
+    /// The member that a sticky key belongs to: the first on the ring after it that is fit.
+    fn keeper(&mut self, id: GroupId, message: &Message<'_>, like: Label) -> Option<SessionId> {
+        let key = self.groups[id].sticky_key(message.topic, message.origin.client_id)?;
+        let mut point = (self.hasher.scatter(u32::MAX, key), *self.groups[id].online.first()?);
+        for step in 0..self.groups[id].ring.len() {
+            let ring = &self.groups[id].ring;
+            point = *ring.range((Excluded(point), Unbounded)).next().or(ring.first())?;
+            if self.is_fit(id, point.1, message, like) {
+                return Some(point.1);
+            } else if step == 0 {
+                // Spares going round the whole ring for nobody.
+                self.first_fit(id, message, like, |_, _| true)?;
+            }
+        }
+        None
+    }
+
+    /// Sends an entry to a member. One that is found full is not asked again until it has room.
+    #[inline]
+    fn give(&mut self, id: GroupId, member: SessionId, entry: Entry) -> Result<(), (Entry, Miss)> {
+        let group = &mut self.groups[id];
+        let label = group.label(&self.cx.config, member, entry.label.qos, entry.label.retain);
+        let outcome = match receiver!(self, member).filter(|receiver| receiver.has_room(label.qos)) {
+            Some(mut receiver) => receiver
+                .launch(entry, label, Some(group.share(id)))
+                .map_err(|(entry, skip)| (entry, Some(skip))),
+            None => Err((entry, None)),
+        };
+        match outcome {
+            Ok(sent) => {
+                group.members.entry(member).and_modify(|member| member.delivered += 1);
+                sent.into_iter().for_each(|entry| group.queue.settle(&mut self.cx.ledger, entry));
+                self.expect_progress(id, member);
+                Ok(())
+            }
+            Err((entry, Some(Skip::Denied | Skip::TooLarge))) => Err((entry, Miss::Unfit)),
+            Err((entry, skip)) => {
+                group.ready.remove(&member);
+                let stalled = &mut self.sessions[member].traffic(&mut self.cx).stalled;
+                self.cx.ledger.budget.extend(stalled).push_back(id);
+                if skip.is_some() {
+                    self.wait_for_memory(Owner::Session(member));
+                }
+                self.expect_progress(id, member);
+                Err((entry, Miss::Full))
+            }
+        }
+    }
+
+    /// Keeps an entry for a member that is full, or for whoever comes next if there is none.
+    fn set_aside(&mut self, id: GroupId, member: Option<SessionId>, entry: Entry) {
+        let (group, budget) = (&mut self.groups[id], &mut self.cx.ledger.budget);
+        if let Some(member) = member {
+            group.waiting_bytes += entry.message.len();
+            budget.extend(group.waiting.entry(member).or_default()).push_back(entry);
+        } else if let Some(entry) = group.queue.pass_over(budget, entry) {
+            group.parked_bytes += entry.message.len();
+            budget.extend(&mut group.parked).push_back(entry);
+        }
+    }
+
+    /// Offers a session's room to the groups that found it full, longest waiting first.
+    #[inline]
+    pub(in crate::broker) fn pull_from_groups(&mut self, member: SessionId) {
+        for _ in 0..self.sessions[member].traffic.as_deref().map_or(0, |traffic| traffic.stalled.len()) {
+            let Some(receiver) = receiver!(self, member).filter(|receiver| receiver.outbox_has_room()) else {
+                return;
+            };
+            let Some(id) = receiver.session.traffic(receiver.cx).stalled.pop_front() else { return };
+            if self.send_waiting(id, member) {
+                self.groups[id].ready.insert(member);
+            }
+            self.serve_group(id);
+        }
+    }
+
+    /// Returns whether the member took all that waited for it.
+    #[inline]
+    fn send_waiting(&mut self, id: GroupId, member: SessionId) -> bool {
+        let Some(mut entries) = self.groups[id].waiting.remove(&member) else { return true };
+        while let Some(entry) = entries.pop_front() {
+            let size = entry.message.len();
+            if entry.message.has_expired(self.cx.now) {
+                self.lose(Owner::Group(id), entry, Loss::Expired);
+            } else {
+                match self.give(id, member, entry) {
+                    Ok(()) => {}
+                    Err((entry, Miss::Unfit)) => {
+                        self.groups[id].queue.restore(&mut self.cx.ledger, [entry].into())
+                    }
+                    Err((entry, Miss::Full)) => {
+                        entries.push_front(entry);
+                        self.groups[id].waiting.insert(member, entries);
+                        return false;
+                    }
+                }
+            }
+            self.groups[id].waiting_bytes -= size;
+        }
+        self.cx.ledger.budget.take(&mut entries);
+        true
+    }
+
+    /// QoS 0 is never queued for a group. It goes to a member whose window has room, or failing that to
+    /// one that can hold it until its socket has.
+    pub(in crate::broker) fn offer_to_group(&mut self, id: GroupId, parcel: &mut Parcel<'_>) {
+        let (publisher, size) = (self.origin_of(parcel).client_id, self.size_of(parcel));
+        let like = Label { qos: QoS::AtMostOnce, retain: parcel.message.retain, tag: 0 };
+        let member = if self.groups[id].settings.strategy == Strategy::RoundRobin {
+            let keeps_up = |broker: &mut Self, member| {
+                receiver!(broker, member).is_some_and(|it| it.has_room(QoS::AtLeastOnce))
+            };
+            let can_hold = |broker: &mut Self, member| broker.has_room_for_fleeting(member, size);
+            self.first_fit(id, parcel.message, like, keeps_up)
+                .or_else(|| self.first_fit(id, parcel.message, like, can_hold))
+        } else {
+            let client_id = &publisher.to_vec();
+            let origin = crate::Origin { client_id, ..parcel.message.origin };
+            self.keeper(id, &Message { origin, ..*parcel.message }, like)
+        };
+        let group = &mut self.groups[id];
+        let Some(member) = member else {
+            return self.cx.lose(if group.online.is_empty() { Loss::Offline } else { Loss::SlowReader }, 1);
+        };
+        group.last = Some(member);
+        group.members.entry(member).and_modify(|member| member.delivered += 1);
+        let label =
+            Label { qos: QoS::AtMostOnce, ..group.label(&self.cx.config, member, like.qos, like.retain) };
+        self.offer(member, label, parcel);
+    }
+
+    #[inline]
+    fn expect_progress(&mut self, id: GroupId, member: SessionId) {
+        if let (Some(timeout), Some(link)) =
+            (self.groups[id].settings.ack_timeout, self.sessions[member].link)
+        {
+            let connection = &mut self.connections[link];
+            self.cx.timers.set(&mut connection.alarm, Timer::Connection(link), connection.progress + timeout);
+        }
+    }
+
+    /// `share_ack_timeout`: fails a member that is stuck while another could work. Says when to look again.
+    pub(in crate::broker) fn watch_member(
+        &self,
+        link: ConnectionId,
+        member: SessionId,
+    ) -> Result<Instant, Violation> {
+        let Some(traffic) = self.sessions[member].traffic.as_deref() else { return Ok(Instant::NEVER) };
+        let (connection, mut next) = (&self.connections[link], Instant::NEVER);
+        let is_full = traffic.flights.in_window() > 0 || connection.outbox.has_output();
+        let stalled = traffic.stalled.iter().copied().filter(|_| is_full);
+        for group in
+            traffic.flights.iter().filter_map(|flight| flight.group).chain(stalled).map(|id| &self.groups[id])
+        {
+            let Some(due) = group.settings.ack_timeout.map(|timeout| connection.progress + timeout) else {
+                continue;
+            };
+            if self.cx.now < due {
+                next = next.min(due);
+            } else if group.online.iter().any(|&other| other != member) && !connection.outbox.held_messages()
+            {
+                return Err(Violation::new(
+                    Reason::ADMINISTRATIVE_ACTION,
+                    "it acknowledged nothing for share_ack_timeout",
+                ));
+            } else {
+                next = next.min(self.cx.now.plus_secs(1u8));
+            }
+        }
+        Ok(next)
+    }
+}

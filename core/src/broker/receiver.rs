@@ -1,0 +1,362 @@
+//! The one place where a PUBLISH is written, and so where every delivery is checked.
+
+use super::bridge::Bridge;
+use super::connection::{Connection, Role};
+use super::session::Session;
+use super::{BridgeId, Context, GroupId};
+use crate::aliases::Naming;
+use crate::budget::Tier;
+use crate::codec::{PublishHeader, QoS, Version, property};
+use crate::flights::{Flight, Leg};
+use crate::journal::Promise;
+use crate::log::{Escaped, Level};
+use crate::message::Kept;
+use crate::outbox::Lane;
+use crate::queue::Entry;
+use crate::slab::Slab;
+use crate::store::{Label, Record};
+use crate::timers::Timer;
+use crate::{Config, ConnectionId, Message, topic};
+
+/// The properties that are set anew on each hop: expiry, subscription identifier and topic alias.
+type HopProperties = heapless::Vec<u8, 13>;
+
+/// What an alias can add to a packet.
+const ALIAS_LEN: usize = 5;
+
+/// Why a message was not written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Skip {
+    Denied,
+    /// [MQTT-3.1.2-25]
+    TooLarge,
+    /// Try again later.
+    NoMemory,
+}
+
+/// The group that an entry comes from.
+#[derive(Clone, Copy)]
+pub(super) struct Share<'a> {
+    pub group: GroupId,
+    pub queue: u64,
+    pub name: &'a [u8],
+    pub is_durable: bool,
+}
+
+/// How one copy goes out.
+#[derive(Clone, Copy)]
+struct Dispatch {
+    label: Label,
+    packet_id: u16,
+    dup: bool,
+    is_shared: bool,
+    after: Promise,
+}
+
+impl Dispatch {
+    #[inline]
+    fn first(label: Label, is_shared: bool) -> Self {
+        Self { label, packet_id: 0, dup: false, is_shared, after: Promise::NONE }
+    }
+}
+
+/// An online session, with all that sending to it touches.
+pub(super) struct Receiver<'a> {
+    pub session: &'a mut Session,
+    pub link: ConnectionId,
+    pub connection: &'a mut Connection,
+    pub bridge: Option<&'a mut Bridge>,
+    pub cx: &'a mut Context,
+}
+
+impl<'a> Receiver<'a> {
+    #[inline]
+    pub fn new(
+        session: &'a mut Session,
+        connections: &'a mut Slab<ConnectionId, Connection>,
+        bridges: &'a mut Slab<BridgeId, Bridge>,
+        cx: &'a mut Context,
+    ) -> Option<Self> {
+        let (link, bridge) = (session.link?, session.bridge.map(|id| &mut bridges[id]));
+        Some(Self { session, link, connection: &mut connections[link], bridge, cx })
+    }
+
+    #[inline]
+    pub fn outbox_has_room(&self) -> bool {
+        self.connection.outbox.len() < self.cx.ledger.budget.outbox_size()
+    }
+
+    /// Whether a QoS 0 message can be copied straight to the outbox. A large one is shared instead.
+    #[inline]
+    pub fn takes_at_once(&self, message: &Message<'_>) -> bool {
+        self.session.traffic.as_deref().is_none_or(|traffic| traffic.is_drained())
+            && self.outbox_has_room()
+            && message.payload.len() <= self.cx.ledger.budget.allowance()
+    }
+
+    /// Whether a new message can go now at this QoS.
+    #[inline]
+    pub fn has_room(&self, qos: QoS) -> bool {
+        let flights = self.session.traffic.as_deref().map(|traffic| &traffic.flights);
+        let has_window = || {
+            let peer = &self.connection.peer;
+            let window = if qos == QoS::ExactlyOnce { peer.qos2_window } else { peer.window };
+            flights.is_none_or(|flights| {
+                let bytes = flights.amount().bytes;
+                flights.in_window() + flights.leg(Leg::Deferred).len() < window.into()
+                    && flights.leg(Leg::Due).is_empty()
+                    && self.cx.config.limits.max_inflight_bytes.is_none_or(|most| bytes < most)
+                    && self.bridge.as_ref().is_none_or(|bridge| bridge.takes_new(flights, self.cx.now))
+            }) && self.cx.life.is_running()
+        };
+        self.outbox_has_room()
+            && (qos == QoS::AtMostOnce || self.connection.peer.max_qos == QoS::AtMostOnce || has_window())
+    }
+
+    /// A label within the peer's limits.
+    #[inline]
+    pub fn fit(&self, label: Label) -> Label {
+        let peer = &self.connection.peer;
+        Label { qos: label.qos.min(peer.max_qos), retain: label.retain && peer.retain, ..label }
+    }
+
+    /// Whether it could be sent this message, if it had room.
+    pub fn could_take(&self, message: &Message<'_>, label: Label) -> bool {
+        let (how, mut hop) = (Dispatch::first(self.fit(label), true), HopProperties::new());
+        let view = View { session: self.session, bridge: self.bridge.as_deref(), config: &self.cx.config };
+        view.header(self.connection, self.cx.now, message, how, &mut hop).is_ok()
+    }
+
+    /// Writes a message at QoS 0.
+    #[inline]
+    pub fn write_fleeting(
+        &mut self,
+        message: &Message<'_>,
+        kept: Option<&Kept>,
+        label: Label,
+    ) -> Result<(), Skip> {
+        self.write(message, kept, Dispatch::first(self.fit(label), false))
+    }
+
+    /// Sends an entry for the first time. One that needs no acknowledgement comes back, to be settled.
+    #[inline]
+    pub fn launch(
+        &mut self,
+        mut entry: Entry,
+        label: Label,
+        share: Option<Share<'_>>,
+    ) -> Result<Option<Entry>, (Entry, Skip)> {
+        let mut how = Dispatch::first(self.fit(label), share.is_some());
+        let (label, is_durable) = (how.label, self.session.is_durable);
+        let traffic = self.session.traffic(self.cx);
+        // A QoS 2 message is tied to its identifier. A retained one has no other place in the store.
+        let is_stored = match (label.qos, share) {
+            (QoS::AtMostOnce, _) => false,
+            (QoS::AtLeastOnce, _) => !entry.is_stored() && share.is_none() && traffic.queue.is_durable(),
+            (QoS::ExactlyOnce, _) => is_durable || share.is_some_and(|share| share.is_durable),
+        };
+        how.packet_id = if label.qos > QoS::AtMostOnce { traffic.flights.free_id() } else { 0 };
+        if label.qos == QoS::ExactlyOnce {
+            how.after = if is_stored { self.cx.ledger.journal.current() } else { self.cx.qos2_promise };
+        }
+        if let Err(skip) = self.write(&entry.message.get(), Some(&entry.message), how) {
+            return Err((entry, skip));
+        } else if label.qos == QoS::AtMostOnce {
+            return Ok(Some(entry));
+        }
+        if is_stored {
+            entry
+                .unstore(&mut self.cx.ledger.journal, share.map_or(self.session.number, |share| share.queue));
+        }
+        let packet_id = self.session.traffic(self.cx).flights.use_id();
+        let (group, sent_at) = (share.map(|share| share.group), self.cx.now);
+        let flight = Flight { entry, label, group, sent_at, packet_id, is_stored, dup: true, failed_at: 0 };
+        if is_stored {
+            store_flight(self.cx, self.session.number, &flight, share.map_or(&[], |share| share.name));
+            self.session.promise = self.session.promise.max(how.after);
+        }
+        self.fly(flight);
+        Ok(None)
+    }
+
+    /// Sends a flight again, with its own identifier. One that needs no acknowledgement now comes back.
+    pub fn relaunch(&mut self, mut flight: Flight) -> Result<Option<Flight>, (Flight, Skip)> {
+        flight.label = self.fit(flight.label);
+        let Flight { label, packet_id, .. } = flight;
+        let after = if label.qos == QoS::ExactlyOnce {
+            self.session.promise.max(self.cx.qos2_promise)
+        } else {
+            Promise::NONE
+        };
+        let dup = flight.dup && label.qos > QoS::AtMostOnce; // [MQTT-3.3.1-1]
+        let how = Dispatch { label, packet_id, dup, is_shared: flight.group.is_some(), after };
+        match self.write(&flight.entry.message.get(), Some(&flight.entry.message), how) {
+            Err(skip) => Err((flight, skip)),
+            Ok(()) if label.qos == QoS::AtMostOnce => Ok(Some(flight)),
+            Ok(()) => {
+                self.fly(Flight { dup: true, sent_at: self.cx.now, ..flight });
+                Ok(None)
+            }
+        }
+    }
+
+    #[inline]
+    fn fly(&mut self, flight: Flight) {
+        let flights = &mut self.session.traffic(self.cx).flights;
+        if flights.in_window() == 0 && !flights.is_retrying {
+            self.connection.progress = flight.sent_at;
+        }
+        flights.push(&mut self.cx.ledger.budget, Leg::Sent, flight);
+        if let Some(interval) = self.cx.config.retry_interval
+            && self.connection.version < Version::V5
+        {
+            self.cx.timers.set(
+                &mut self.connection.alarm,
+                Timer::Connection(self.link),
+                self.cx.now + interval,
+            );
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, message: &Message<'_>, kept: Option<&Kept>, how: Dispatch) -> Result<(), Skip> {
+        let Context { config, ledger, now, .. } = &mut *self.cx;
+        let (connection, budget) = (&mut *self.connection, &mut ledger.budget);
+        let mut hop = HopProperties::new();
+        let view = View { session: self.session, bridge: self.bridge.as_deref(), config };
+        let (mut header, mut size) = view.header(connection, *now, message, how, &mut hop)?;
+        let (topic, most) = (header.topic, connection.peer.topic_aliases);
+        let may_alias = most > 0 && size + ALIAS_LEN <= connection.peer.max_packet_size as usize;
+        let naming = may_alias
+            .then(|| connection.aliases.get_or_insert_default().naming(budget, topic, most))
+            .flatten();
+        if let Some(Naming::Known(alias) | Naming::New(alias)) = naming {
+            property::put_number(&mut hop, property::TOPIC_ALIAS, alias.into());
+            header.topic = if matches!(naming, Some(Naming::Known(_))) { [&[], &[]] } else { topic };
+            size += ALIAS_LEN;
+        }
+        header.properties[0] = &hop;
+        let shared_payload = kept.filter(|_| message.payload.len() > budget.allowance());
+        let copied = if shared_payload.is_some() { &[] } else { message.payload };
+        size -= message.payload.len() - copied.len();
+        let tier = match connection.outbox.len() {
+            0 => Tier::Traffic,
+            waiting => budget.tier(waiting + size, Tier::Backlog),
+        };
+        let way = (Lane::Express, ledger.journal.wait_for(how.after));
+        let encode = |out: &mut alloc::vec::Vec<u8>| {
+            header.encode(out);
+            out.extend_from_slice(copied);
+        };
+        if !connection.outbox.write(budget, way, (size, tier), shared_payload, encode) {
+            return Err(Skip::NoMemory);
+        }
+        if let (Some(Naming::New(alias)), Some(aliases)) = (naming, &mut connection.aliases) {
+            aliases.teach(budget, alias, topic);
+        }
+        connection.notify(self.link, self.cx);
+        self.count(message, how);
+        Ok(())
+    }
+
+    #[inline]
+    fn count(&mut self, message: &Message<'_>, how: Dispatch) {
+        self.cx.counters.packets_sent += 1;
+        self.cx.counters.messages_sent += 1;
+        self.cx.counters.payload_sent += message.payload.len() as u64;
+        if let Some(bridge) = &mut self.bridge {
+            bridge.published(how.label, self.cx.now);
+        }
+        if self.cx.config.log_types.contains(Level::Debug) {
+            self.log(message, how);
+        }
+    }
+
+    #[cold]
+    fn log(&mut self, message: &Message<'_>, how: Dispatch) {
+        let (client, topic, len) =
+            (Escaped(&self.session.identity.client_id), Escaped(message.topic), message.payload.len());
+        let (dup, qos, retain, id) =
+            (u8::from(how.dup), how.label.qos as u8, u8::from(how.label.retain), how.packet_id);
+        log!(
+            self.cx,
+            Debug,
+            "Sending PUBLISH to {client} (d{dup}, q{qos}, r{retain}, m{id}, '{topic}', ... ({len} bytes))"
+        );
+    }
+}
+
+/// The parts of a receiver that decide what a message looks like to it.
+struct View<'a> {
+    session: &'a Session,
+    bridge: Option<&'a Bridge>,
+    config: &'a Config,
+}
+
+impl<'a> View<'a> {
+    /// The packet and its size, with no alias. The caller puts `hop` in as the first of its properties.
+    #[inline]
+    fn header(
+        &self,
+        connection: &Connection,
+        now: crate::Instant,
+        message: &Message<'a>,
+        how: Dispatch,
+        hop: &mut HopProperties,
+    ) -> Result<(PublishHeader<'a>, usize), Skip> {
+        if !self.session.identity.may_read(self.config, message.topic) {
+            return Err(Skip::Denied);
+        }
+        let topic = match (connection.role, self.bridge) {
+            (Role::Accepted(listener), _) => {
+                match self.config.listeners[usize::from(listener)].mount_point.as_bytes() {
+                    [] => [&[], message.topic],
+                    mount_point => [
+                        &[],
+                        message
+                            .topic
+                            .strip_prefix(mount_point)
+                            .filter(|rest| !rest.is_empty())
+                            .ok_or(Skip::Denied)?,
+                    ],
+                }
+            }
+            (_, Some(bridge)) if !how.is_shared => bridge.far_topic(message.topic, how.label.tag),
+            _ => [&[], message.topic],
+        };
+        if let Some(seconds) = message.seconds_left(now) {
+            property::put_number(hop, property::MESSAGE_EXPIRY, seconds);
+        }
+        if how.label.tag != 0 && self.bridge.is_none() {
+            property::put_number(hop, property::SUBSCRIPTION_ID, how.label.tag);
+        }
+        let header = PublishHeader {
+            version: connection.version,
+            qos: how.label.qos,
+            retain: how.label.retain,
+            dup: how.dup,
+            packet_id: how.packet_id,
+            topic,
+            properties: [&[], message.properties],
+            payload_len: message.payload.len(),
+        };
+        let size = PublishHeader { properties: [hop, message.properties], ..header }.packet_len();
+        if size > connection.peer.max_packet_size as usize || header.topic_len() > topic::MAX_LEN {
+            return Err(Skip::TooLarge);
+        }
+        Ok((header, size))
+    }
+}
+
+/// Stores a flight as a record of its own.
+pub(super) fn store_flight(cx: &mut Context, session: u64, flight: &Flight, share: &[u8]) {
+    let (order, message) = (cx.arrival().bits(), Some(flight.entry.message.bytes()));
+    cx.ledger.journal.put(Record::Flight {
+        session,
+        packet_id: flight.packet_id,
+        order,
+        label: flight.label,
+        share,
+        message,
+    });
+}

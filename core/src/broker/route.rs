@@ -1,0 +1,282 @@
+//! From a message to the queues and connections that get it: match, then admit, then deliver, so that
+//! a refusal leaves no trace.
+
+use alloc::vec::Vec;
+use core::mem::take;
+
+use super::publish::Outcome;
+use super::receiver::Skip;
+use super::{Broker, Owner, SessionId};
+use crate::budget::{MESSAGE_OVERHEAD, Tier};
+use crate::codec::{QoS, Reason};
+use crate::filters::{FilterId, Terms};
+use crate::journal::Promise;
+use crate::log::Escaped;
+use crate::message::Kept;
+use crate::queue::{Entry, Placement};
+use crate::status::Loss;
+use crate::store::Label;
+use crate::{Config, Message, Origin, topic};
+
+/// Buffers that keep their room from one message to the next.
+#[derive(Default)]
+pub(super) struct Scratch {
+    pub topic: Vec<u8>,
+    pub properties: Vec<u8>,
+    filters: Vec<FilterId>,
+    targets: Vec<Target>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Source {
+    /// Whose No Local subscriptions are passed over.
+    pub session: Option<SessionId>,
+    /// Whether that session is publishing it now. It is then the message's origin, and can be refused.
+    pub is_publisher: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Target {
+    owner: Owner,
+    label: Label,
+}
+
+/// A message on its way to its targets. It is copied only if one of them must keep it, and then once.
+pub(super) struct Parcel<'a> {
+    pub message: &'a Message<'a>,
+    publisher: Option<SessionId>,
+    kept: Option<Kept>,
+    /// Whether the target in hand is the last, and so can have the copy itself.
+    is_last: bool,
+}
+
+/// How a subscription delivers a live message.
+#[inline]
+pub(super) fn label(config: &Config, terms: Terms, qos: QoS, retain: bool) -> Label {
+    let qos = if config.upgrade_outgoing_qos { terms.options.qos } else { qos.min(terms.options.qos) };
+    Label { qos, retain: retain && terms.options.retain_as_published, tag: terms.identifier } // [MQTT-3.3.1-12]
+}
+
+impl Broker {
+    /// Publishes in the broker's own name. `like` gives the QoS and the retain flag.
+    pub(super) fn announce(&mut self, topic: &[u8], payload: &[u8], like: Message<'_>) {
+        if topic::is_valid_name(topic) && self.cx.life != super::Life::Stopped {
+            let message = Message { topic, payload, arrival: self.cx.arrival(), ..like };
+            self.broadcast(&message, Source::default());
+        }
+    }
+
+    /// Routes a message that has nobody to refuse it to. A full queue goes without it.
+    pub(super) fn broadcast(&mut self, message: &Message<'_>, source: Source) {
+        let outcome = self.route(message, source);
+        debug_assert!(outcome.is_ok(), "only a publisher is refused");
+    }
+
+    pub(super) fn route(&mut self, message: &Message<'_>, source: Source) -> Outcome {
+        let mut targets = take(&mut self.scratch.targets);
+        self.find_targets(message, source, &mut targets);
+        let mut parcel = Parcel {
+            message,
+            publisher: source.session.filter(|_| source.is_publisher),
+            kept: None,
+            is_last: false,
+        };
+        let outcome = self.deliver_to_all(&mut parcel, &targets);
+        if let Some(kept) = parcel.kept {
+            self.cx.ledger.budget.discard(kept);
+        }
+        targets.clear();
+        self.scratch.targets = targets;
+        outcome
+    }
+
+    #[inline]
+    fn find_targets(&mut self, message: &Message<'_>, source: Source, targets: &mut Vec<Target>) {
+        self.scratch.filters.clear();
+        self.filters.matching(message.topic, &mut self.scratch.filters);
+        let (config, mut has_single_copies) = (&self.cx.config, false);
+        for &filter in &self.scratch.filters {
+            for (owner, terms) in self.filters.subscribers(filter).iter() {
+                let label = match owner {
+                    Owner::Group(group) if self.group_takes(group, message.topic) => {
+                        Label { qos: message.qos, retain: message.retain, tag: 0 }
+                    }
+                    Owner::Group(_) => continue,
+                    Owner::Session(id) if terms.options.no_local && source.session == Some(id) => continue, // [MQTT-3.8.3-3]
+                    Owner::Session(id) => {
+                        let (session, label) =
+                            (&self.sessions[id], label(config, terms, message.qos, message.retain));
+                        // QoS 0 for a client is checked once only, as it is written or queued.
+                        let is_checked_later = label.qos == QoS::AtMostOnce && session.bridge.is_none();
+                        if !is_checked_later && !session.identity.may_read(config, message.topic) {
+                            continue;
+                        }
+                        has_single_copies |= self.takes_single_copies(id);
+                        label
+                    }
+                };
+                targets.push(Target { owner, label });
+            }
+        }
+        if has_single_copies {
+            self.merge_targets(message, targets);
+        }
+    }
+
+    #[inline]
+    fn takes_single_copies(&self, id: SessionId) -> bool {
+        let session = &self.sessions[id];
+        session.bridge.is_some() || (!session.is_mqtt5 && !self.cx.config.allow_duplicate_messages)
+    }
+
+    /// Leaves one copy, at the highest QoS, for each session that wants no more. A bridge gets one for
+    /// each distinct far topic.
+    fn merge_targets(&self, message: &Message<'_>, targets: &mut Vec<Target>) {
+        if self.scratch.filters.len() > 1 {
+            targets.sort_unstable_by_key(|target| {
+                (target.owner, u32::MAX - target.label.qos as u32, target.label.tag)
+            });
+            targets.dedup_by(|later, first| {
+                later.owner == first.owner
+                    && matches!(first.owner, Owner::Session(id) if self.takes_single_copies(id))
+            });
+        }
+        for at in 0..targets.len() {
+            let owner @ Owner::Session(id) = targets[at].owner else { continue };
+            let Some(bridge) = self.sessions[id].bridge else { continue };
+            for (far, tag) in self.bridges[bridge].far_topics(message.topic).zip(0..) {
+                let label = label(&self.cx.config, far.terms(tag), message.qos, message.retain);
+                if tag == 0 { targets[at].label = label } else { targets.push(Target { owner, label }) }
+            }
+        }
+    }
+
+    #[inline]
+    fn deliver_to_all(&mut self, parcel: &mut Parcel<'_>, targets: &[Target]) -> Outcome {
+        let message = parcel.message;
+        let is_refusable = parcel.publisher.is_some() && message.qos > QoS::AtMostOnce;
+        if is_refusable {
+            let size = self.size_of(parcel);
+            if message.retain {
+                self.admit_retained(message, size)?;
+            }
+            for target in targets.iter().filter(|target| target.label.qos > QoS::AtMostOnce) {
+                self.admit(target.owner, size)?;
+            }
+        }
+        let mut promise = if message.retain { self.retain(parcel, is_refusable) } else { Promise::NONE };
+        for (at, &Target { owner, label }) in targets.iter().enumerate() {
+            parcel.is_last = at + 1 == targets.len();
+            match owner {
+                _ if label.qos > QoS::AtMostOnce => {
+                    promise = promise.max(self.enqueue(owner, label, parcel, is_refusable))
+                }
+                // The far side's retained set must not fall behind, so these wait as QoS 1 does.
+                Owner::Session(id) if label.retain && self.sessions[id].bridge.is_some() => {
+                    promise = promise.max(self.enqueue(owner, label, parcel, false));
+                }
+                Owner::Session(id) => self.offer(id, label, parcel),
+                Owner::Group(group) => self.offer_to_group(group, parcel),
+            }
+        }
+        Ok((if targets.is_empty() { Reason::NO_MATCHING_SUBSCRIBERS } else { Reason::SUCCESS }, promise))
+    }
+
+    #[inline]
+    pub(super) fn origin_of<'a>(&'a self, parcel: &Parcel<'a>) -> Origin<'a> {
+        parcel.publisher.map_or(parcel.message.origin, |id| self.sessions[id].identity.origin())
+    }
+
+    /// What the message counts in a queue.
+    #[inline]
+    pub(super) fn size_of(&self, parcel: &Parcel<'_>) -> usize {
+        Message { origin: self.origin_of(parcel), ..*parcel.message }.encoded_len()
+    }
+
+    #[inline]
+    pub(super) fn keep(&mut self, parcel: &mut Parcel<'_>) -> Kept {
+        let kept = parcel.kept.take().unwrap_or_else(|| {
+            let kept = Kept::new(&Message { origin: self.origin_of(parcel), ..*parcel.message });
+            self.cx.ledger.budget.adopt(kept)
+        });
+        if !parcel.is_last {
+            parcel.kept = Some(kept.clone());
+        }
+        kept
+    }
+
+    /// Adds a message to a queue, unless that is full and has not been asked yet.
+    #[inline]
+    fn enqueue(&mut self, owner: Owner, label: Label, parcel: &mut Parcel<'_>, is_admitted: bool) -> Promise {
+        let size = self.size_of(parcel);
+        let Some(placement) = self.make_place(owner, size, is_admitted) else { return Promise::NONE };
+        let kept = self.keep(parcel);
+        let (queue, cx) = self.queue(owner);
+        let promise = queue.push(&mut cx.ledger, kept, label, placement);
+        self.wake(owner);
+        promise
+    }
+
+    /// QoS 0: straight into the connection's buffer if nothing is ahead of it, else into memory.
+    #[inline]
+    pub(super) fn offer(&mut self, id: SessionId, label: Label, parcel: &mut Parcel<'_>) {
+        if let Some(mut receiver) = receiver!(self, id)
+            && receiver.takes_at_once(parcel.message)
+        {
+            match receiver.write_fleeting(parcel.message, None, label) {
+                Ok(()) | Err(Skip::Denied) => return,
+                Err(Skip::TooLarge) => return self.cx.lose(Loss::TooLarge, 1),
+                Err(Skip::NoMemory) => {}
+            }
+        }
+        self.queue_fleeting(id, label, parcel);
+    }
+
+    #[inline(never)]
+    fn queue_fleeting(&mut self, id: SessionId, label: Label, parcel: &mut Parcel<'_>) {
+        let session = &self.sessions[id];
+        if !session.identity.may_read(&self.cx.config, parcel.message.topic) {
+            return;
+        } else if session.link.is_none() && !self.queues_qos0_offline(id) {
+            return self.cx.lose(Loss::Offline, 1);
+        }
+        let (size, limit) = (self.size_of(parcel), self.cx.config.limits.max_qos0_bytes as u64);
+        let has_room = self.has_room_for_fleeting(id, size);
+        let session = &mut self.sessions[id];
+        if !has_room {
+            self.cx.lose(Loss::SlowReader, 1);
+            if session.traffic.as_deref_mut().is_some_and(|traffic| traffic.qos0_gauge.full()) {
+                log!(
+                    self.cx,
+                    Notice,
+                    "Outgoing messages are being dropped for client {}.",
+                    Escaped(&session.identity.client_id)
+                );
+            }
+            return self.bridge_is_full(id);
+        }
+        let traffic = session.traffic(&mut self.cx);
+        if traffic.queue.fleeting_bytes() == 0 {
+            traffic.qos0_gauge.check(0, limit);
+        }
+        let kept = self.keep(parcel);
+        let (queue, cx) = self.queue(Owner::Session(id));
+        queue.push(&mut cx.ledger, kept, label, Placement::Fleeting);
+        self.wake(Owner::Session(id));
+    }
+
+    pub(super) fn has_room_for_fleeting(&self, id: SessionId, size: usize) -> bool {
+        let (budget, session) = (&self.cx.ledger.budget, &self.sessions[id]);
+        let held = session.traffic.as_deref().map_or(0, |traffic| traffic.queue.fleeting_bytes());
+        let tier =
+            if session.link.is_some() { budget.tier(held + size, Tier::Backlog) } else { Tier::Backlog };
+        (held == 0 || held + size <= self.cx.config.limits.max_qos0_bytes)
+            && budget.has_room(tier, size + MESSAGE_OVERHEAD + 2 * size_of::<Entry>())
+            && !self.is_over_operators_limit(id, size)
+    }
+
+    pub(super) fn queues_qos0_offline(&self, id: SessionId) -> bool {
+        let asked = self.cx.config.queue_qos0_messages;
+        self.sessions[id].bridge.map_or(asked, |bridge| self.bridges[bridge].queues_qos0_offline(asked))
+    }
+}

@@ -1,0 +1,226 @@
+//! SUBSCRIBE and UNSUBSCRIBE.
+
+use alloc::vec::Vec;
+
+use super::connection::Role;
+use super::{Broker, NO_MEMORY, Owner, SessionId};
+use crate::ConnectionId;
+use crate::budget::Tier;
+use crate::codec::{self, Packet, Properties, Reason, RetainHandling, Version, Violation, property};
+use crate::filters::{Filters, Terms};
+use crate::journal::Promise;
+use crate::log::Escaped;
+use crate::store::Record;
+use crate::topic::{self, Filter};
+
+/// A subscription's entries in two maps whose nodes are half full.
+pub(super) const SUBSCRIPTION_COST: usize = 96;
+
+impl Broker {
+    pub(super) fn subscribe(
+        &mut self,
+        link: ConnectionId,
+        packet_id: u16,
+        properties: Properties<'_>,
+        filters: codec::Filters<'_>,
+    ) -> Result<(), Violation> {
+        let connection = &self.connections[link];
+        let (version, max_qos, is_private_bridge) =
+            (connection.version, connection.peer.max_qos, connection.is_private_bridge);
+        let Some(id) = connection.session else { return Ok(()) };
+        let identifier = properties.number(property::SUBSCRIPTION_ID).unwrap_or(0);
+        let mut codes = Vec::new();
+        for (text, mut options) in filters.with_options() {
+            let is_shared = text.starts_with(b"$share/");
+            if is_shared && options.no_local {
+                return Err(Violation::protocol("No Local on a shared subscription")); // [MQTT-3.8.3-4]
+            }
+            options.qos = options.qos.min(max_qos);
+            options.no_local |= is_private_bridge && !is_shared;
+            options.retain_as_published |= is_private_bridge;
+            let mounted = self.mounted(link, text);
+            let filter = mounted.as_deref().and_then(Filter::parse).ok_or(Reason::FILTER_INVALID.into());
+            match filter.and_then(|filter| self.try_subscribe(id, filter, Terms { options, identifier })) {
+                Ok(()) => {
+                    codes.push(options.qos as u8);
+                    let client = Escaped(&self.sessions[id].identity.client_id);
+                    log!(self.cx, Subscribe, "{client} {} {}", options.qos as u8, Escaped(text));
+                }
+                // MQTT 3.1 has no way to say no.
+                Err(violation) if version == Version::V31 => return Err(violation),
+                Err(violation) => {
+                    self.cx.counters.subscriptions_refused += 1;
+                    if !codes.iter().any(|&code| Reason(code).is_error()) {
+                        let client = Escaped(&self.sessions[id].identity.client_id);
+                        log!(
+                            self.cx,
+                            Notice,
+                            "Client {client} cannot subscribe to '{}': {violation}.",
+                            Escaped(text)
+                        );
+                    }
+                    codes.push(if version == Version::V5 { violation.reason } else { Reason::UNSPECIFIED }.0);
+                }
+            }
+        }
+        let promise = self.sessions[id].promise;
+        self.connections[link].send(link, &mut self.cx, Packet::SubAck(packet_id, &codes), promise);
+        Ok(())
+    }
+
+    /// A client's filter with its listener's mount point, which goes after any `$share/NAME/`.
+    fn mounted(&self, link: ConnectionId, text: &[u8]) -> Option<Vec<u8>> {
+        let Role::Accepted(listener) = self.connections[link].role else { return None };
+        let mount_point = self.cx.config.listeners[usize::from(listener)].mount_point.as_bytes();
+        let filter = Filter::parse(text)?;
+        Some(Filter { pattern: &[mount_point, filter.pattern].concat(), ..filter }.to_vec())
+    }
+
+    fn terms(&self, id: SessionId, filter: Filter<'_>) -> Option<Terms> {
+        match filter.share {
+            None => self.filters.subscribers(self.filters.find(filter.pattern)?).get(Owner::Session(id)),
+            Some(_) => Some(self.groups[self.find_group(filter)?].members.get(&id)?.terms),
+        }
+    }
+
+    fn try_subscribe(&mut self, id: SessionId, filter: Filter<'_>, terms: Terms) -> Result<(), Violation> {
+        let (session, limits, old) = (&self.sessions[id], &self.cx.config.limits, self.terms(id, filter));
+        let is_failing = session.is_durable && self.cx.ledger.journal.is_failing();
+        let walks = session.traffic.as_deref().map_or(0, |traffic| traffic.walks.len());
+        let cost = match old {
+            None => SUBSCRIPTION_COST + Filters::cost(filter.pattern) + self.joining_cost(filter),
+            Some(_) => 0,
+        };
+        if topic::levels(filter.pattern).count() > limits.max_topic_levels {
+            return Err(Violation::new(Reason::FILTER_INVALID, "it is deeper than max_topic_levels"));
+        } else if filter.share == Some(crate::acl::BRIDGES) {
+            return Err(Violation::new(Reason::FILTER_INVALID, "that ShareName is reserved"));
+        } else if walks.max(if old.is_none() { session.subscriptions() } else { 0 })
+            >= limits.max_subscriptions
+        {
+            return Err(Violation::quota("max_subscriptions is reached"));
+        } else if !self.cx.ledger.budget.has_room(Tier::State, cost + filter.pattern.len()) {
+            return Err(NO_MEMORY);
+        } else if is_failing && old != Some(terms) {
+            return Err(Violation::quota("the store cannot be written"));
+        }
+        self.add_subscription(id, filter, terms);
+        let wants_retained = match terms.options.retain_handling {
+            RetainHandling::Always => true,
+            RetainHandling::IfNew => old.is_none(),
+            RetainHandling::Never => false,
+        };
+        let owes_retained = wants_retained && filter.share.is_none() && self.begin_walk(id, filter.pattern);
+        if (owes_retained || old != Some(terms)) && !is_failing {
+            let promise = self.store_subscription(id, filter, terms, owes_retained);
+            self.sessions[id].promise = promise.max(self.sessions[id].promise);
+        }
+        Ok(())
+    }
+
+    pub(super) fn store_subscription(
+        &mut self,
+        id: SessionId,
+        filter: Filter<'_>,
+        terms: Terms,
+        owes_retained: bool,
+    ) -> Promise {
+        let (session, Terms { options, identifier }) = (&self.sessions[id], terms);
+        if !session.is_durable {
+            return Promise::NONE;
+        }
+        let (session, filter) = (session.number, &filter.to_vec());
+        self.cx.ledger.journal.put(Record::Subscription {
+            session,
+            filter,
+            options,
+            identifier,
+            owes_retained,
+        })
+    }
+
+    /// Adds a subscription or changes its terms, in memory.
+    pub(super) fn add_subscription(&mut self, id: SessionId, filter: Filter<'_>, terms: Terms) {
+        let budget = &mut self.cx.ledger.budget;
+        if filter.share.is_some() {
+            return self.join_group(id, filter, terms);
+        }
+        let node = self.filters.insert(budget, filter.pattern, Owner::Session(id), terms);
+        if self.sessions[id].filters.insert(node, ()).is_none() {
+            budget.charge(SUBSCRIPTION_COST);
+            self.census.subscriptions += 1;
+        }
+    }
+
+    pub(super) fn unsubscribe(&mut self, link: ConnectionId, packet_id: u16, filters: codec::Filters<'_>) {
+        let Some(id) = self.connections[link].session else { return };
+        let mut codes = Vec::new();
+        for text in filters.plain() {
+            let mounted = self.mounted(link, text);
+            let reason = match mounted.as_deref().and_then(Filter::parse) {
+                None => Reason::FILTER_INVALID,
+                Some(filter) if self.remove_subscription(id, filter) => Reason::SUCCESS,
+                Some(_) => Reason::NO_SUBSCRIPTION_EXISTED,
+            };
+            codes.push(reason.0);
+            log!(
+                self.cx,
+                Unsubscribe,
+                "{} {}",
+                Escaped(&self.sessions[id].identity.client_id),
+                Escaped(text)
+            );
+        }
+        let promise = self.sessions[id].promise;
+        self.connections[link].send(link, &mut self.cx, Packet::UnsubAck(packet_id, &codes), promise);
+    }
+
+    /// Returns whether there was one.
+    pub(super) fn remove_subscription(&mut self, id: SessionId, filter: Filter<'_>) -> bool {
+        let Some(Terms { options, identifier }) = self.terms(id, filter) else { return false };
+        let session = &mut self.sessions[id];
+        if session.is_durable && session.bridge.is_none() {
+            let filter = &filter.to_vec();
+            let record = Record::Subscription {
+                session: session.number,
+                filter,
+                options,
+                identifier,
+                owes_retained: false,
+            };
+            session.promise = self.cx.ledger.journal.delete(record);
+        }
+        if let Some(group) = self.find_group(filter) {
+            self.leave_group(group, id);
+        } else if let Some(node) = self.filters.find(filter.pattern) {
+            self.sessions[id].filters.remove(node);
+            self.filters.remove(&mut self.cx.ledger.budget, node, Owner::Session(id));
+            self.cx.ledger.budget.release(SUBSCRIPTION_COST);
+            self.census.subscriptions -= 1;
+        }
+        true
+    }
+
+    /// A session's filters as it would write them, but with their mount point.
+    pub(super) fn filters_of(&self, id: SessionId) -> Vec<Vec<u8>> {
+        let session = &self.sessions[id];
+        let shared = session.groups().into_iter().map(|group| self.groups[group].filter().to_vec());
+        session.filters.keys().map(|node| self.filters.text(node)).chain(shared).collect()
+    }
+
+    pub(super) fn unsubscribe_all(&mut self, id: SessionId) {
+        for filter in self.filters_of(id).iter().filter_map(|text| Filter::parse(text)) {
+            self.remove_subscription(id, filter);
+        }
+    }
+
+    /// Every subscription, as its client identifier, its filter and its QoS.
+    pub fn subscriptions(&self) -> impl Iterator<Item = (&[u8], Vec<u8>, codec::QoS)> {
+        self.sessions.iter().flat_map(move |(id, session)| {
+            self.filters_of(id).into_iter().filter_map(move |text| {
+                let qos = self.terms(id, Filter::parse(&text)?)?.options.qos;
+                Some((&*session.identity.client_id, text, qos))
+            })
+        })
+    }
+}

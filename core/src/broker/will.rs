@@ -1,0 +1,108 @@
+//! Wills (MQTT 5 section 3.1.2.5).
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+
+use super::access::origin_may_write;
+use super::route::Source;
+use super::{Broker, SessionId};
+use crate::codec::{Connect, Reason, Violation, property};
+use crate::journal::Promise;
+use crate::log::Escaped;
+use crate::message::Kept;
+use crate::status::Refusal;
+use crate::store::Record;
+use crate::{Message, Origin};
+
+pub(super) struct Will {
+    pub message: Kept,
+    /// Seconds from the end of the connection.
+    pub delay: u32,
+}
+
+impl Will {
+    fn record(&self, session: u64) -> Record<'_> {
+        Record::Will { session, delay: self.delay, message: self.message.bytes() }
+    }
+}
+
+impl Broker {
+    /// The will in a CONNECT, not yet charged, and its delay.
+    pub(super) fn will_of(
+        &self,
+        listener: usize,
+        origin: Origin<'_>,
+        connect: &Connect<'_>,
+    ) -> Result<Option<(Kept, u32)>, Violation> {
+        let Some(will) = connect.will else { return Ok(None) };
+        let rules = &self.cx.config.listeners[listener];
+        if will.qos > rules.max_qos {
+            return Err(Reason::QOS_NOT_SUPPORTED.into()); // [MQTT-3.2.2-12]
+        } else if will.retain && !self.cx.config.retain_available {
+            return Err(Reason::RETAIN_NOT_SUPPORTED.into()); // [MQTT-3.2.2-13]
+        }
+        let mut properties = Vec::new();
+        will.properties.forward(&mut properties);
+        let message = Message {
+            topic: &[rules.mount_point.as_bytes(), will.topic].concat(),
+            payload: will.payload,
+            properties: &properties,
+            qos: will.qos,
+            retain: will.retain,
+            expiry: will.properties.number(property::MESSAGE_EXPIRY),
+            origin,
+            ..Message::default()
+        };
+        self.check_limits(&message).map_err(Refusal::violation)?;
+        Ok(Some((Kept::new(&message), will.properties.number(property::WILL_DELAY).unwrap_or(0))))
+    }
+
+    /// Replaces a session's will, which cancels one that is waiting out its delay [MQTT-3.1.3-9].
+    ///
+    /// Every will is stored, so that one is published after a crash too. Only a stored session waits for that.
+    pub(super) fn set_will(&mut self, id: SessionId, will: Option<(Kept, u32)>) -> Promise {
+        let mut promise = self.cancel_will(id);
+        let session = &mut self.sessions[id];
+        if let Some((message, delay)) = will {
+            let will = Will { message: self.cx.ledger.budget.adopt(message), delay };
+            if session.is_durable || !self.cx.ledger.journal.is_failing() {
+                promise = self.cx.ledger.journal.put(will.record(session.number));
+            }
+            session.will = Some(Box::new(will));
+        }
+        if session.is_durable { promise } else { Promise::NONE }
+    }
+
+    pub(super) fn cancel_will(&mut self, id: SessionId) -> Promise {
+        let session = &mut self.sessions[id];
+        let Some(will) = session.will.take() else { return Promise::NONE };
+        let promise = self.cx.ledger.journal.delete(will.record(session.number));
+        self.cx.ledger.budget.discard(will.message);
+        promise
+    }
+
+    pub(super) fn publish_will(&mut self, id: SessionId) {
+        if let Some(will) = self.sessions[id].will.take() {
+            self.execute_will(self.sessions[id].number, Some(id), *will);
+        }
+    }
+
+    /// Publishes the will of a session that need not exist any more.
+    pub(super) fn execute_will(&mut self, number: u64, session: Option<SessionId>, will: Will) {
+        self.cx.ledger.journal.delete(will.record(number));
+        let message = Message { arrival: self.cx.arrival(), ..will.message.get() };
+        if origin_may_write(&self.cx.config, message.origin, message.topic) {
+            self.broadcast(&message, Source { session, ..Source::default() });
+        } else {
+            self.cx.counters.refused[Refusal::Denied] += 1;
+            log!(
+                self.cx,
+                Debug,
+                "Denied the will of {} on '{}'.",
+                Escaped(message.origin.client_id),
+                Escaped(message.topic)
+            );
+        }
+        self.cx.ledger.budget.discard(will.message);
+    }
+}

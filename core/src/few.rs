@@ -1,0 +1,73 @@
+//! An ordered map that allocates nothing until it has two entries.
+//!
+//! Most sessions have one filter and most filters one subscriber, and a `BTreeMap`'s first node would
+//! be a third of the cost of an idle client.
+
+use alloc::collections::BTreeMap;
+
+pub(crate) enum Few<K, V> {
+    One(K, V),
+    Many(BTreeMap<K, V>),
+}
+
+impl<K, V> Default for Few<K, V> {
+    fn default() -> Self {
+        Self::Many(BTreeMap::new())
+    }
+}
+
+impl<K: Ord + Copy, V: Copy> Few<K, V> {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::One(..) => 1,
+            Self::Many(map) => map.len(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn get(&self, key: K) -> Option<V> {
+        match self {
+            Self::One(only, value) => (*only == key).then_some(*value),
+            Self::Many(map) => map.get(&key).copied(),
+        }
+    }
+
+    pub fn insert(&mut self, key: K, value: V) -> Option<V> {
+        let old = self.get(key);
+        match self {
+            Self::Many(map) if !map.is_empty() => drop(map.insert(key, value)),
+            Self::One(only, its) if *only != key => {
+                let mut map = BTreeMap::new();
+                map.extend([(*only, *its), (key, value)]);
+                *self = Self::Many(map);
+            }
+            _ => *self = Self::One(key, value),
+        }
+        old
+    }
+
+    pub fn remove(&mut self, key: K) -> Option<V> {
+        let old = self.get(key)?;
+        match self {
+            Self::Many(map) if map.len() > 1 => drop(map.remove(&key)),
+            _ => *self = Self::default(),
+        }
+        Some(old)
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (K, V)> {
+        let (one, many) = match self {
+            Self::One(key, value) => (Some((*key, *value)), None),
+            Self::Many(map) => (None, Some(map.iter().map(|(key, value)| (*key, *value)))),
+        };
+        one.into_iter().chain(many.into_iter().flatten())
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = K> {
+        self.iter().map(|(key, _)| key)
+    }
+}

@@ -1,0 +1,186 @@
+//! Finds the subscribers of a topic.
+//!
+//! A filter with a wildcard is a path in a tree of levels. One without is a single node named by its
+//! whole text, so that the usual case is one lookup. One hash table finds both.
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+
+use hashbrown::HashTable;
+
+use crate::broker::Owner;
+use crate::budget::Budget;
+use crate::codec::SubscriptionOptions;
+use crate::few::Few;
+use crate::hash::TextHasher;
+use crate::slab::{Key, Slab, key};
+use crate::topic::{has_wildcard, levels, split_level};
+
+key!(pub(crate) FilterId);
+
+/// The terms of a subscription.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Terms {
+    pub options: SubscriptionOptions,
+    /// The Subscription Identifier, or 0.
+    pub identifier: u32,
+}
+
+#[derive(Default)]
+struct Node {
+    /// `None` for the root, and for a filter with no wildcard.
+    parent: Option<FilterId>,
+    name: Box<[u8]>,
+    plus: Option<FilterId>,
+    hash: Option<FilterId>,
+    literal_children: u32,
+    subscribers: Few<Owner, Terms>,
+}
+
+/// A node with its share of the slab and the table.
+const NODE_COST: usize = size_of::<Node>() * 3 / 2 + 32;
+
+pub(crate) struct Filters {
+    nodes: Slab<FilterId, Node>,
+    root: FilterId,
+    /// Every node but the root, by parent and name.
+    table: HashTable<FilterId>,
+    hasher: TextHasher,
+    /// Branches that a search has yet to follow, each with the length of the topic that is left.
+    branches: Vec<(FilterId, Option<usize>)>,
+    bytes: usize,
+}
+
+#[inline]
+fn hash(hasher: &TextHasher, parent: Option<FilterId>, name: &[u8]) -> u64 {
+    hasher.hash(parent.map_or(u32::MAX, |parent| parent.raw().index), name)
+}
+
+impl Filters {
+    pub fn new(hasher: TextHasher) -> Self {
+        let mut nodes = Slab::default();
+        let root = nodes.insert(Node::default());
+        Self { nodes, root, table: HashTable::new(), hasher, branches: Vec::new(), bytes: 0 }
+    }
+
+    /// The most that adding a filter can cost.
+    pub fn cost(filter: &[u8]) -> usize {
+        filter.len() + NODE_COST * if has_wildcard(filter) { levels(filter).count() } else { 1 }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
+    fn child(&self, parent: Option<FilterId>, name: &[u8]) -> Option<FilterId> {
+        let is_it = |id: &FilterId| {
+            self.nodes.get(*id).is_some_and(|node| node.parent == parent && *node.name == *name)
+        };
+        self.table.find(hash(&self.hasher, parent, name), is_it).copied()
+    }
+
+    pub fn find(&self, filter: &[u8]) -> Option<FilterId> {
+        if !has_wildcard(filter) {
+            return self.child(None, filter);
+        }
+        levels(filter).try_fold(self.root, |parent, level| self.child(Some(parent), level))
+    }
+
+    fn child_or_new(&mut self, budget: &mut Budget, parent: Option<FilterId>, name: &[u8]) -> FilterId {
+        if let Some(id) = self.child(parent, name) {
+            return id;
+        }
+        budget.charge(NODE_COST + name.len());
+        self.bytes += NODE_COST + name.len();
+        let id = self.nodes.insert(Node { parent, name: name.into(), ..Node::default() });
+        let Self { nodes, table, hasher, .. } = self;
+        table.insert_unique(hash(hasher, parent, name), id, |&id| {
+            hash(hasher, nodes[id].parent, &nodes[id].name)
+        });
+        match (parent, name) {
+            (None, _) => {}
+            (Some(parent), b"+") => nodes[parent].plus = Some(id),
+            (Some(parent), b"#") => nodes[parent].hash = Some(id),
+            (Some(parent), _) => nodes[parent].literal_children += 1,
+        }
+        id
+    }
+
+    /// Adds a subscriber, or changes its terms.
+    pub fn insert(&mut self, budget: &mut Budget, filter: &[u8], owner: Owner, terms: Terms) -> FilterId {
+        let id = if has_wildcard(filter) {
+            levels(filter).fold(self.root, |parent, level| self.child_or_new(budget, Some(parent), level))
+        } else {
+            self.child_or_new(budget, None, filter)
+        };
+        self.nodes[id].subscribers.insert(owner, terms);
+        id
+    }
+
+    pub fn remove(&mut self, budget: &mut Budget, mut id: FilterId, owner: Owner) {
+        self.nodes[id].subscribers.remove(owner);
+        let is_bare = |node: &Node| {
+            node.subscribers.is_empty() && node.literal_children == 0 && node.plus.or(node.hash).is_none()
+        };
+        while id != self.root
+            && is_bare(&self.nodes[id])
+            && let Some(Node { parent, name, .. }) = self.nodes.remove(id)
+        {
+            budget.release(NODE_COST + name.len());
+            self.bytes -= NODE_COST + name.len();
+            if let Ok(entry) = self.table.find_entry(hash(&self.hasher, parent, &name), |other| *other == id)
+            {
+                entry.remove();
+            }
+            let Some(parent) = parent else { return };
+            match &*name {
+                b"+" => self.nodes[parent].plus = None,
+                b"#" => self.nodes[parent].hash = None,
+                _ => self.nodes[parent].literal_children -= 1,
+            }
+            id = parent;
+        }
+    }
+
+    #[inline]
+    pub fn subscribers(&self, id: FilterId) -> &Few<Owner, Terms> {
+        &self.nodes[id].subscribers
+    }
+
+    /// The filter that a node stands for.
+    pub fn text(&self, id: FilterId) -> Vec<u8> {
+        let path =
+            core::iter::successors(Some(id), |&id| self.nodes[id].parent.filter(|&up| up != self.root));
+        let mut names: Vec<&[u8]> = path.map(|id| &*self.nodes[id].name).collect();
+        names.reverse();
+        names.join(&b'/')
+    }
+
+    /// Appends the filters that match a topic name.
+    #[inline]
+    pub fn matching(&mut self, topic: &[u8], found: &mut Vec<FilterId>) {
+        found.extend(self.child(None, topic));
+        let (mut id, mut rest) = (self.root, Some(topic));
+        let mut is_visible = !topic.starts_with(b"$"); // [MQTT-4.7.2-1]
+        loop {
+            let node = &self.nodes[id];
+            found.extend(node.hash.filter(|_| is_visible));
+            let plus = node.plus.filter(|_| is_visible);
+            let mut next = None;
+            match rest {
+                None => found.extend(Some(id).filter(|_| !node.subscribers.is_empty())),
+                Some(text) if plus.is_some() || node.literal_children > 0 => {
+                    let (level, after) = split_level(text);
+                    let literal = (node.literal_children > 0).then(|| self.child(Some(id), level)).flatten();
+                    let after = after.map(<[u8]>::len);
+                    self.branches.extend(literal.and(plus).map(|plus| (plus, after)));
+                    next = literal.or(plus).map(|child| (child, after));
+                }
+                Some(_) => {}
+            }
+            let Some((child, left)) = next.or_else(|| self.branches.pop()) else { return };
+            (id, rest, is_visible) = (child, left.map(|left| &topic[topic.len() - left..]), true);
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! A session's outgoing messages that hold a packet identifier.
+
+use alloc::collections::VecDeque;
+
+use crate::Instant;
+use crate::broker::GroupId;
+use crate::budget::{Audit, Budget, footprint};
+use crate::queue::{Amount, Entry};
+use crate::store::Label;
+
+/// Leaves identifiers over for a bridge's own packets.
+pub(crate) const WIDEST_WINDOW: u16 = 65_000;
+
+pub(crate) struct Flight {
+    pub entry: Entry,
+    /// The entry's label, as it applies to this receiver.
+    pub label: Label,
+    /// Whose entry it is, if not the session's.
+    pub group: Option<GroupId>,
+    pub sent_at: Instant,
+    pub packet_id: u16,
+    /// Whether the store has it as a record of its own.
+    pub is_stored: bool,
+    /// Whether the receiver may have it already.
+    pub dup: bool,
+    /// A bridge's count of acknowledgements when this last failed, cut short.
+    pub failed_at: u16,
+}
+
+/// Where a flight is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Leg {
+    /// On this connection, awaiting PUBACK or PUBREC.
+    Sent,
+    /// To be sent again before anything new.
+    Due,
+    /// Refused by a bridge's far side, and waiting for another try.
+    Deferred,
+}
+
+#[derive(Default)]
+pub(crate) struct Flights {
+    legs: [VecDeque<Flight>; 3],
+    /// Awaiting PUBCOMP.
+    released: VecDeque<u16>,
+    amount: Amount,
+    /// A bridge's state message, which takes a place in the window and is never sent again.
+    pub announcement: Option<u16>,
+    /// Whether those that are due have been sent on this very connection before.
+    pub is_retrying: bool,
+    last_id: u16,
+    /// How many identifiers after `last_id` are known to be free.
+    free_run: u16,
+}
+
+impl Flights {
+    /// Places taken in the receiver's window [MQTT-4.9.0-2].
+    #[inline]
+    pub fn in_window(&self) -> usize {
+        self.leg(Leg::Sent).len() + self.released.len() + usize::from(self.announcement.is_some())
+    }
+
+    /// Identifiers that are held for messages.
+    pub fn len(&self) -> usize {
+        self.amount.len as usize + self.released.len()
+    }
+
+    #[inline]
+    pub fn is_all_sent(&self) -> bool {
+        self.leg(Leg::Due).is_empty()
+    }
+
+    /// The messages on all legs.
+    pub fn amount(&self) -> Amount {
+        self.amount
+    }
+
+    #[inline]
+    pub fn leg(&self, leg: Leg) -> &VecDeque<Flight> {
+        &self.legs[leg as usize]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Flight> {
+        self.legs.iter().flatten()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Flight> {
+        self.legs.iter_mut().flatten()
+    }
+
+    #[inline]
+    pub fn push(&mut self, budget: &mut Budget, leg: Leg, flight: Flight) {
+        self.amount.add(Amount::of(&flight.entry.message));
+        budget.extend(&mut self.legs[leg as usize]).push_back(flight);
+    }
+
+    pub fn push_front(&mut self, budget: &mut Budget, leg: Leg, flight: Flight) {
+        self.amount.add(Amount::of(&flight.entry.message));
+        budget.extend(&mut self.legs[leg as usize]).push_front(flight);
+    }
+
+    #[inline]
+    pub fn pop(&mut self, budget: &mut Budget, leg: Leg) -> Option<Flight> {
+        let flight = self.legs[leg as usize].pop_front()?;
+        self.amount.sub(Amount::of(&flight.entry.message));
+        budget.trim(&mut self.legs[leg as usize]);
+        Some(flight)
+    }
+
+    /// Takes the flight that an acknowledgement names, which is nearly always the oldest.
+    #[inline]
+    pub fn take(&mut self, budget: &mut Budget, packet_id: u16) -> Option<Flight> {
+        if self.leg(Leg::Sent).front().is_some_and(|oldest| oldest.packet_id == packet_id) {
+            return self.pop(budget, Leg::Sent);
+        }
+        let flight = self.legs.iter_mut().find_map(|leg| {
+            let at = leg.iter().position(|flight| flight.packet_id == packet_id)?;
+            leg.remove(at)
+        })?;
+        self.amount.sub(Amount::of(&flight.entry.message));
+        Some(flight)
+    }
+
+    /// Takes a whole leg.
+    pub fn take_leg(&mut self, budget: &mut Budget, leg: Leg) -> VecDeque<Flight> {
+        let flights = budget.take(&mut self.legs[leg as usize]);
+        flights.iter().for_each(|flight| self.amount.sub(Amount::of(&flight.entry.message)));
+        flights
+    }
+
+    pub fn released(&self) -> &VecDeque<u16> {
+        &self.released
+    }
+
+    #[inline]
+    pub fn release(&mut self, budget: &mut Budget, packet_id: u16) {
+        budget.extend(&mut self.released).push_back(packet_id);
+    }
+
+    #[inline]
+    pub fn complete(&mut self, packet_id: u16) -> bool {
+        remove_id(&mut self.released, packet_id)
+    }
+
+    pub fn take_released(&mut self, budget: &mut Budget) -> VecDeque<u16> {
+        budget.take(&mut self.released)
+    }
+
+    /// The next identifier that is free [MQTT-2.2.1-4]. It stays so until [`use_id`](Self::use_id).
+    #[inline]
+    pub fn free_id(&mut self) -> u16 {
+        if self.free_run == 0 {
+            self.find_free_run();
+        }
+        self.last_id + 1
+    }
+
+    #[inline]
+    pub fn use_id(&mut self) -> u16 {
+        self.last_id = self.free_id();
+        self.free_run -= 1;
+        self.last_id
+    }
+
+    /// Goes on from `packet_id` after a restart, so that recent identifiers are not used again at once.
+    pub fn resume_after(&mut self, packet_id: u16) {
+        (self.last_id, self.free_run) = (packet_id, 0);
+    }
+
+    fn ids(&self) -> impl Iterator<Item = u16> {
+        self.iter()
+            .map(|flight| flight.packet_id)
+            .chain(self.released.iter().copied())
+            .chain(self.announcement)
+    }
+
+    #[cold]
+    fn find_free_run(&mut self) {
+        let mut used: alloc::vec::Vec<u16> = self.ids().collect();
+        used.sort_unstable();
+        for _ in 0..u16::MAX {
+            self.last_id %= u16::MAX;
+            let next_used = used.get(used.partition_point(|&id| id <= self.last_id));
+            self.free_run = next_used.map_or(u16::MAX, |id| id - 1) - self.last_id;
+            if self.free_run > 0 {
+                return;
+            }
+            self.last_id += 1;
+        }
+        unreachable!("no window holds every packet identifier");
+    }
+
+    pub fn audit(&self, audit: &mut Audit) {
+        audit.bytes += self.legs.iter().map(footprint).sum::<usize>() + footprint(&self.released);
+        self.iter().for_each(|flight| audit.message(&flight.entry.message));
+        let mut ids: alloc::vec::Vec<u16> = self.ids().collect();
+        ids.sort_unstable();
+        assert!(ids.is_sorted_by(|a, b| a < b), "a packet identifier is in use twice");
+    }
+}
+
+/// Removes an identifier from a list in which it is nearly always the first.
+#[inline]
+pub(crate) fn remove_id(ids: &mut VecDeque<u16>, packet_id: u16) -> bool {
+    ids.pop_front_if(|first| *first == packet_id).is_some()
+        || ids.iter().position(|&id| id == packet_id).and_then(|at| ids.remove(at)).is_some()
+}

@@ -1,0 +1,182 @@
+//! Changes on their way to the store, and how far the store has got.
+
+use alloc::collections::VecDeque;
+use core::time::Duration;
+
+use crate::Instant;
+use crate::budget::Budget;
+use crate::store::{Batch, Change, ChangeWriter, Health, Load, Record};
+
+/// How long a change that nobody waits for may stay here.
+const LAZY_DELAY: Duration = Duration::from_millis(500);
+
+/// The number of a batch that something waits for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Promise(u64);
+
+impl Promise {
+    pub const NONE: Self = Self(0);
+}
+
+pub(crate) struct Journal {
+    /// `None` if there is no store.
+    pub health: Option<Health>,
+    writer: ChangeWriter,
+    /// The batch being written.
+    current: Promise,
+    /// The newest batch that somebody waits for.
+    wanted: Promise,
+    /// The newest batch that went out marked as awaited.
+    asked: Promise,
+    safe: Promise,
+    /// The sizes of the batches after `safe` that have gone out. They are charged to the budget.
+    unconfirmed: VecDeque<usize>,
+    unconfirmed_bytes: usize,
+    due: Option<Instant>,
+    /// Counts the changes that add to the store, to tell which peers cause them.
+    additions: u64,
+    /// These follow the current batch.
+    pub loads: VecDeque<Load>,
+    /// What has been charged for the answers to loads.
+    pub reserved: usize,
+}
+
+impl Journal {
+    pub fn new(health: Option<Health>) -> Self {
+        Self {
+            health,
+            writer: ChangeWriter::default(),
+            current: Promise(1),
+            wanted: Promise::NONE,
+            asked: Promise::NONE,
+            safe: Promise::NONE,
+            unconfirmed: VecDeque::new(),
+            unconfirmed_bytes: 0,
+            due: None,
+            additions: 0,
+            loads: VecDeque::new(),
+            reserved: 0,
+        }
+    }
+
+    pub fn has_store(&self) -> bool {
+        self.health.is_some()
+    }
+
+    /// Whether there is a store, and it cannot take more.
+    pub fn is_failing(&self) -> bool {
+        self.health.is_some_and(|health| !health.writable)
+    }
+
+    #[inline]
+    pub fn write(&mut self, change: Change<'_>) -> Promise {
+        self.additions += u64::from(matches!(change, Change::Push { .. }));
+        self.writer.write(change);
+        self.current
+    }
+
+    pub fn put(&mut self, record: Record<'_>) -> Promise {
+        if !self.has_store() {
+            return Promise::NONE;
+        }
+        self.additions += 1;
+        record.put(&mut self.writer);
+        self.current
+    }
+
+    pub fn delete(&mut self, record: Record<'_>) -> Promise {
+        if !self.has_store() {
+            return Promise::NONE;
+        }
+        record.delete(&mut self.writer);
+        self.current
+    }
+
+    /// The promise of whatever is written before the next batch is cut.
+    pub fn current(&self) -> Promise {
+        self.current
+    }
+
+    /// The promise of all that has been written.
+    pub fn latest(&self) -> Promise {
+        Promise(self.current.0 - u64::from(self.writer.is_empty()))
+    }
+
+    pub fn additions(&self) -> u64 {
+        self.additions
+    }
+
+    /// Asks for a promise to be kept soon. Returns it, or `NONE` if it has been kept.
+    #[inline]
+    pub fn wait_for(&mut self, promise: Promise) -> Promise {
+        if promise <= self.safe {
+            return Promise::NONE;
+        }
+        self.wanted = self.wanted.max(promise);
+        promise
+    }
+
+    pub fn safe(&self) -> Promise {
+        self.safe
+    }
+
+    pub fn unconfirmed_bytes(&self) -> usize {
+        self.unconfirmed_bytes
+    }
+
+    fn capacity(budget: &Budget) -> usize {
+        (budget.limit() / 32).min(8 << 20)
+    }
+
+    /// Whether peers that add to the store should wait for it. A failing store is refused nearly
+    /// everything, so the little that remains is given longer.
+    pub fn is_congested(&self, budget: &Budget) -> bool {
+        let capacity = Self::capacity(budget) * if self.is_failing() { 4 } else { 1 };
+        self.unconfirmed_bytes + self.writer.len() > capacity
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.due
+    }
+
+    /// The next batch, if it is time for one. While one sync is under way the next batch grows, which
+    /// is what puts many acknowledgements behind one sync.
+    #[inline]
+    pub fn cut(&mut self, now: Instant, budget: &mut Budget, flush: bool) -> Option<Batch> {
+        let is_wanted = self.wanted > self.asked;
+        if self.writer.is_empty() && !is_wanted {
+            return None;
+        }
+        let capacity = Self::capacity(budget);
+        let is_time = now >= *self.due.get_or_insert(now + LAZY_DELAY)
+            || (is_wanted && self.asked <= self.safe)
+            || self.writer.len() >= capacity / 16
+            || !self.loads.is_empty()
+            || flush;
+        if !is_time {
+            return None;
+        }
+        let changes = self.writer.finish();
+        budget.charge(changes.len());
+        self.unconfirmed.push_back(changes.len());
+        self.unconfirmed_bytes += changes.len();
+        let awaited = is_wanted || self.unconfirmed_bytes > capacity / 2;
+        if awaited {
+            self.asked = self.current;
+        }
+        let number = self.current.0;
+        (self.current, self.due) = (Promise(number + 1), None);
+        Some(Batch { number, time: now, awaited, changes })
+    }
+
+    pub fn confirm(&mut self, number: u64, budget: &mut Budget) {
+        while self.safe.0 < number
+            && let Some(bytes) = self.unconfirmed.pop_front()
+        {
+            self.safe.0 += 1;
+            self.unconfirmed_bytes -= bytes;
+            budget.release(bytes);
+        }
+        self.asked = self.asked.max(self.safe);
+    }
+}

@@ -1,0 +1,527 @@
+//! The one kind of queue, owned by a session or a group: a head in memory and a tail in the store.
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use crate::broker::Owner;
+use crate::budget::{Audit, Budget, Tier, footprint};
+use crate::codec::QoS;
+use crate::journal::{Journal, Promise};
+use crate::message::Kept;
+use crate::store::{Change, Label, Load, LoadTicket, Loaded, QueueSummary, Record};
+
+/// What all queues draw on.
+pub(crate) struct Ledger {
+    pub budget: Budget,
+    pub journal: Journal,
+    pub queued: Amount,
+    /// The part of `queued` that is in clients' sessions.
+    pub client_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Amount {
+    pub len: u64,
+    pub bytes: u64,
+}
+
+impl Amount {
+    pub fn of(message: &Kept) -> Self {
+        Self { len: 1, bytes: message.len() as u64 }
+    }
+
+    pub fn add(&mut self, more: Self) {
+        (self.len, self.bytes) = (self.len + more.len, self.bytes + more.bytes);
+    }
+
+    pub fn sub(&mut self, less: Self) {
+        (self.len, self.bytes) = (self.len - less.len, self.bytes - less.bytes);
+    }
+}
+
+/// Where the store has an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stored {
+    Nowhere,
+    AsItem,
+    AsLooseRecord,
+}
+
+/// A message that a queue owes. It counts there, wherever it is, until it is [settled](Queue::settle).
+pub(crate) struct Entry {
+    pub message: Kept,
+    pub label: Label,
+    position: u64,
+    stored: Stored,
+    was_queued: bool,
+    /// Failed deliveries.
+    pub attempts: u16,
+}
+
+impl Entry {
+    pub fn is_stored(&self) -> bool {
+        self.stored != Stored::Nowhere
+    }
+
+    /// False if it was only [adopted](Queue::adopt).
+    pub fn was_queued(&self) -> bool {
+        self.was_queued
+    }
+
+    /// Whether it is QoS 0 that only memory holds.
+    pub fn is_fleeting(&self) -> bool {
+        self.label.qos == QoS::AtMostOnce && !self.is_stored()
+    }
+
+    /// Removes the store's copy of it from its queue.
+    #[inline]
+    pub fn unstore(&mut self, journal: &mut Journal, queue: u64) {
+        match core::mem::replace(&mut self.stored, Stored::Nowhere) {
+            Stored::Nowhere => Promise::NONE,
+            Stored::AsItem => {
+                journal.write(Change::Settle { queue, positions: self.position..self.position + 1 })
+            }
+            Stored::AsLooseRecord => journal.delete(self.loose_record(queue)),
+        };
+    }
+
+    /// Whether a load would bring it back just as it is.
+    fn is_reloadable(&self) -> bool {
+        self.stored == Stored::AsItem && self.attempts == 0
+    }
+
+    fn loose_record(&self, queue: u64) -> Record<'_> {
+        Record::Loose { queue, position: self.position, label: self.label, message: self.message.bytes() }
+    }
+}
+
+/// Where a new entry goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Placement {
+    /// Only in memory, even ahead of a tail: QoS 0.
+    Fleeting,
+    /// In memory, and also in the store if the queue is durable.
+    Head,
+    /// Only in the store.
+    Tail,
+}
+
+/// Entries that only the store holds.
+#[derive(Default)]
+struct Span {
+    positions: Range<u64>,
+    amount: Amount,
+}
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    id: u64,
+    /// Everything that is owed, in flight or not.
+    total: Amount,
+    head: VecDeque<Entry>,
+    head_bytes: usize,
+    fleeting_bytes: usize,
+    next_position: u64,
+    tail: Span,
+    /// Entries before the tail that nobody could take, and that were left in the store.
+    passed: Span,
+    /// After a rewind, the positions in the tail whose entries are already in memory, sorted.
+    in_memory: Vec<u64>,
+    /// Tells the answer to the current load from those that a rewind has outdated.
+    load_serial: u32,
+    is_loading: bool,
+    is_clients: bool,
+    is_durable: bool,
+    is_in_store: bool,
+    pub gauge: Gauge,
+}
+
+impl Queue {
+    pub fn new(id: u64, is_durable: bool, is_clients: bool) -> Self {
+        Self { id, is_durable, is_clients, ..Self::default() }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn total(&self) -> Amount {
+        self.total
+    }
+
+    pub fn is_durable(&self) -> bool {
+        self.is_durable
+    }
+
+    pub fn has_tail(&self) -> bool {
+        !self.tail.positions.is_empty()
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.passed.amount.len > 0
+    }
+
+    /// Whether nothing waits to be taken.
+    #[inline]
+    pub fn is_drained(&self) -> bool {
+        self.head.is_empty() && !self.has_tail()
+    }
+
+    pub fn front(&self) -> Option<&Entry> {
+        self.head.front()
+    }
+
+    /// What has not been taken.
+    pub fn waiting(&self) -> Amount {
+        let tail = self.tail.amount;
+        Amount { len: self.head.len() as u64 + tail.len, bytes: self.head_bytes as u64 + tail.bytes }
+    }
+
+    pub fn fleeting_bytes(&self) -> usize {
+        self.fleeting_bytes
+    }
+
+    #[inline]
+    fn count_in(&mut self, ledger: &mut Ledger, amount: Amount) {
+        self.total.add(amount);
+        ledger.queued.add(amount);
+        ledger.client_bytes += if self.is_clients { amount.bytes } else { 0 };
+    }
+
+    #[inline]
+    fn count_out(&mut self, ledger: &mut Ledger, amount: Amount) {
+        self.total.sub(amount);
+        ledger.queued.sub(amount);
+        ledger.client_bytes -= if self.is_clients { amount.bytes } else { 0 };
+    }
+
+    /// Where a new message belongs, when its owner has set `aside` bytes of the head aside.
+    #[inline]
+    pub fn placement(&self, ledger: &Ledger, size: usize, aside: usize) -> Placement {
+        let (budget, held) = (&ledger.budget, self.head_bytes + aside);
+        let fits = || {
+            !self.has_tail()
+                && (held == 0 || held + size <= budget.head_size())
+                && budget.has_room(budget.tier(self.total.bytes as usize + size, Tier::Backlog), size)
+        };
+        if !ledger.journal.has_store() || fits() { Placement::Head } else { Placement::Tail }
+    }
+
+    /// Adds a message at the back. Returns what its acknowledgement must wait for.
+    #[inline]
+    pub fn push(
+        &mut self,
+        ledger: &mut Ledger,
+        message: Kept,
+        label: Label,
+        placement: Placement,
+    ) -> Promise {
+        let (entry, promise) = self.admit(ledger, message, label, placement);
+        if placement == Placement::Tail {
+            if !self.has_tail() {
+                self.tail.positions.start = entry.position;
+            }
+            self.tail.positions.end = entry.position + 1;
+            self.tail.amount.add(Amount::of(&entry.message));
+            ledger.budget.discard(entry.message);
+        } else {
+            self.push_head(&mut ledger.budget, entry);
+        }
+        promise
+    }
+
+    /// Counts and stores a message as [`push`](Self::push) does, but hands it over at once.
+    #[inline]
+    pub fn admit(
+        &mut self,
+        ledger: &mut Ledger,
+        message: Kept,
+        label: Label,
+        placement: Placement,
+    ) -> (Entry, Promise) {
+        let mut entry = Entry { was_queued: true, ..self.adopt(ledger, message, label) };
+        if placement == Placement::Fleeting {
+            return (entry, Promise::NONE);
+        }
+        self.next_position += 1;
+        if placement == Placement::Head && !self.is_durable {
+            return (entry, Promise::NONE);
+        }
+        if !self.is_durable && !self.is_in_store {
+            ledger.journal.put(Record::Scratch { queue: self.id });
+        }
+        if entry.is_fleeting() {
+            self.fleeting_bytes -= entry.message.len();
+        }
+        (self.is_in_store, entry.stored) = (true, Stored::AsItem);
+        let (queue, position, message) = (self.id, entry.position, entry.message.bytes());
+        let promise = ledger.journal.write(Change::Push { queue, position, label: label.into(), message });
+        (entry, if self.is_durable { promise } else { Promise::NONE })
+    }
+
+    /// Counts a message that never waits here: a retained one on its way, or a recovered flight.
+    #[inline]
+    pub fn adopt(&mut self, ledger: &mut Ledger, message: Kept, label: Label) -> Entry {
+        self.count_in(ledger, Amount::of(&message));
+        let entry = Entry {
+            message,
+            label,
+            position: self.next_position,
+            stored: Stored::Nowhere,
+            was_queued: false,
+            attempts: 0,
+        };
+        self.fleeting_bytes += if entry.is_fleeting() { entry.message.len() } else { 0 };
+        entry
+    }
+
+    #[inline]
+    fn push_head(&mut self, budget: &mut Budget, entry: Entry) {
+        self.head_bytes += entry.message.len();
+        budget.extend(&mut self.head).push_back(entry);
+    }
+
+    #[inline]
+    pub fn pop(&mut self, budget: &mut Budget) -> Option<Entry> {
+        let entry = self.head.pop_front()?;
+        self.head_bytes -= entry.message.len();
+        budget.trim(&mut self.head);
+        Some(entry)
+    }
+
+    /// Undoes a [`pop`](Self::pop).
+    pub fn unpop(&mut self, budget: &mut Budget, entry: Entry) {
+        self.head_bytes += entry.message.len();
+        budget.extend(&mut self.head).push_front(entry);
+    }
+
+    /// Puts entries that were taken back in their order.
+    pub fn restore(&mut self, ledger: &mut Ledger, mut entries: Vec<Entry>) {
+        entries.sort_unstable_by_key(|entry| entry.position);
+        for mut entry in entries.into_iter().rev() {
+            self.store_loose(&mut ledger.journal, &mut entry);
+            self.head_bytes += entry.message.len();
+            let at = self.head.partition_point(|earlier| earlier.position < entry.position);
+            ledger.budget.extend(&mut self.head).insert(at, entry);
+        }
+    }
+
+    /// An entry from before the queue was durable cannot be pushed, as later ones may be in the store.
+    fn store_loose(&self, journal: &mut Journal, entry: &mut Entry) {
+        if self.is_durable && !entry.is_stored() && !entry.is_fleeting() {
+            journal.put(entry.loose_record(self.id));
+            entry.stored = Stored::AsLooseRecord;
+        }
+    }
+
+    /// Decides whether new entries outlive the broker. Turned on, it covers those that wait, too.
+    pub fn set_durable(&mut self, ledger: &mut Ledger, is_durable: bool) {
+        let is_durable = is_durable && ledger.journal.has_store();
+        let was_durable = core::mem::replace(&mut self.is_durable, is_durable);
+        if is_durable && !was_durable {
+            ledger.journal.delete(Record::Scratch { queue: self.id });
+            let mut head = core::mem::take(&mut self.head);
+            head.iter_mut().for_each(|entry| self.store_loose(&mut ledger.journal, entry));
+            self.head = head;
+        }
+    }
+
+    /// The entry is no longer owed.
+    #[inline]
+    pub fn settle(&mut self, ledger: &mut Ledger, mut entry: Entry) {
+        self.fleeting_bytes -= if entry.is_fleeting() { entry.message.len() } else { 0 };
+        entry.unstore(&mut ledger.journal, self.id);
+        self.count_out(ledger, Amount::of(&entry.message));
+        ledger.budget.discard(entry.message);
+    }
+
+    /// Settles the entries of the head that `is_unwanted` picks, and says how many.
+    pub fn weed(&mut self, ledger: &mut Ledger, is_unwanted: impl Fn(&Entry) -> bool) -> u64 {
+        let before = self.total.len;
+        self.head_bytes = 0;
+        for entry in ledger.budget.take(&mut self.head) {
+            if is_unwanted(&entry) {
+                self.settle(ledger, entry)
+            } else {
+                self.push_head(&mut ledger.budget, entry)
+            }
+        }
+        before - self.total.len
+    }
+
+    /// Settles everything, and says how many entries that was. None may be taken out at the time.
+    pub fn clear(&mut self, ledger: &mut Ledger) -> u64 {
+        let len = self.total.len;
+        self.weed(ledger, |_| true);
+        self.count_out(ledger, self.total);
+        if self.is_in_store {
+            ledger.journal.write(Change::Clear { queue: self.id });
+            ledger.journal.delete(Record::Scratch { queue: self.id });
+        }
+        *self = Self {
+            load_serial: self.load_serial.wrapping_add(1),
+            ..Self::new(self.id, self.is_durable, self.is_clients)
+        };
+        len
+    }
+
+    /// Asks for more of the tail if the head has room for it. Returns false if memory has none.
+    #[inline]
+    pub fn load(&mut self, ledger: &mut Ledger, owner: Owner, aside: usize) -> bool {
+        let is_low = self.head_bytes - self.fleeting_bytes.min(self.head_bytes) + aside
+            <= ledger.budget.head_size() / 2;
+        !self.has_tail() || self.is_loading || !is_low || self.ask_for_tail(ledger, owner)
+    }
+
+    fn ask_for_tail(&mut self, ledger: &mut Ledger, owner: Owner) -> bool {
+        let (budget, Amount { len, bytes }) = (&mut ledger.budget, self.tail.amount);
+        let held = self.total.bytes - bytes - self.passed.amount.bytes;
+        // One message comes whatever its size, and each comes with its entry.
+        let cost = |max_bytes: usize| (2 * bytes.min(max_bytes as u64)).max(bytes / len.max(1)) as usize;
+        let scarce = if held == 0 { Tier::Traffic } else { Tier::Backlog };
+        let sizes = [(budget.head_size() / 2, Tier::Backlog), (budget.allowance() / 2, scarce)];
+        let Some((max_bytes, _)) = sizes.into_iter().find(|(size, tier)| budget.has_room(*tier, cost(*size)))
+        else {
+            return false;
+        };
+        let ticket = LoadTicket { owner: Some(owner), serial: self.load_serial, reserved: cost(max_bytes) };
+        budget.charge(ticket.reserved);
+        ledger.journal.reserved += ticket.reserved;
+        ledger.journal.loads.push_back(Load {
+            ticket,
+            queue: self.id,
+            positions: self.tail.positions.clone(),
+            max_bytes,
+        });
+        self.is_loading = true;
+        true
+    }
+
+    /// Takes the answer to a load. Returns how many entries the store has lost.
+    pub fn loaded(&mut self, ledger: &mut Ledger, loaded: Loaded) -> u64 {
+        if !self.is_loading || loaded.ticket.serial != self.load_serial {
+            return 0;
+        }
+        (self.is_loading, self.load_serial) = (false, self.load_serial.wrapping_add(1));
+        for item in loaded.items {
+            let position = item.position;
+            if self.in_memory.binary_search(&position).is_ok() {
+                continue;
+            }
+            let (Ok(message), Ok(label)) = (Kept::from_stored(item.message), Label::try_from(item.label))
+            else {
+                ledger.journal.write(Change::Settle { queue: self.id, positions: position..position + 1 });
+                continue;
+            };
+            // A damaged store may hold more than it said.
+            let (size, expected) = (Amount::of(&message), self.tail.amount);
+            let known = Amount { len: expected.len.min(1), bytes: expected.bytes.min(size.bytes) };
+            self.tail.amount.sub(known);
+            self.count_out(ledger, known);
+            self.count_in(ledger, size);
+            let message = ledger.budget.adopt(message);
+            self.push_head(
+                &mut ledger.budget,
+                Entry { message, label, position, stored: Stored::AsItem, was_queued: true, attempts: 0 },
+            );
+        }
+        self.tail.positions.start = loaded.next;
+        if self.has_tail() {
+            return 0;
+        }
+        let lost = core::mem::take(&mut self.tail.amount);
+        self.count_out(ledger, lost);
+        self.in_memory = Vec::new();
+        lost.len
+    }
+
+    /// Leaves an entry to the store until a [`rewind`](Self::rewind), or gives it back if that cannot be.
+    pub fn pass_over(&mut self, budget: &mut Budget, entry: Entry) -> Option<Entry> {
+        if !entry.is_reloadable() {
+            return Some(entry);
+        }
+        let first = if self.has_passed() { self.passed.positions.start } else { u64::MAX };
+        self.passed.positions.start = first.min(entry.position);
+        self.passed.amount.add(Amount::of(&entry.message));
+        budget.discard(entry.message);
+        None
+    }
+
+    /// Moves the tail back over what was passed. `taken` are all the entries that are out of the head.
+    pub fn rewind<'a>(&mut self, budget: &mut Budget, taken: impl Iterator<Item = &'a Entry>) {
+        self.head_bytes = 0;
+        for entry in budget.take(&mut self.head) {
+            if let Some(entry) = self.pass_over(budget, entry) {
+                self.push_head(budget, entry);
+            }
+        }
+        let passed = core::mem::take(&mut self.passed);
+        let start = if self.has_tail() { self.tail.positions.start } else { u64::MAX };
+        self.tail.positions = start.min(passed.positions.start)..self.next_position;
+        self.tail.amount.add(passed.amount);
+        self.in_memory = self.head.iter().map(|entry| entry.position).collect();
+        self.in_memory.extend(taken.map(|entry| entry.position));
+        self.in_memory.sort_unstable();
+        (self.is_loading, self.load_serial) = (false, self.load_serial.wrapping_add(1));
+    }
+
+    /// Takes on what the store holds at the start.
+    pub fn recover_tail(&mut self, ledger: &mut Ledger, summary: &QueueSummary) {
+        self.is_in_store = true;
+        self.next_position = self.next_position.max(summary.positions.end);
+        if summary.len > 0 && !summary.positions.is_empty() {
+            let amount = Amount { len: summary.len, bytes: summary.bytes };
+            self.count_in(ledger, amount);
+            self.tail = Span { positions: summary.positions.clone(), amount };
+        }
+    }
+
+    /// The same for a loose record. They come in order.
+    pub fn recover_loose(&mut self, ledger: &mut Ledger, message: Kept, label: Label, position: u64) {
+        self.next_position = self.next_position.max(position + 1);
+        self.count_in(ledger, Amount::of(&message));
+        let entry =
+            Entry { message, label, position, stored: Stored::AsLooseRecord, was_queued: true, attempts: 0 };
+        self.push_head(&mut ledger.budget, entry);
+    }
+
+    /// Checks the books against the head and what is `taken` out of it.
+    pub fn audit(&self, audit: &mut Audit, taken: Amount) {
+        let mut sum = taken;
+        for entry in &self.head {
+            audit.message(&entry.message);
+            sum.add(Amount::of(&entry.message));
+        }
+        audit.bytes += footprint(&self.head);
+        assert_eq!(self.head_bytes as u64, sum.bytes - taken.bytes, "a head's size is wrong");
+        sum.add(self.tail.amount);
+        sum.add(self.passed.amount);
+        assert_eq!(self.total, sum, "a queue has lost count");
+    }
+}
+
+/// Remembers which warnings about a limit have been given, so that each is given once.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Gauge(u8);
+
+impl Gauge {
+    /// The percentage to warn of, if `used` has newly reached 80% or passed the limit. Warnings start
+    /// again once it is back under half.
+    #[inline]
+    pub fn check(&mut self, used: u64, limit: u64) -> Option<u8> {
+        if used <= limit / 2 {
+            self.0 = 0;
+            return None;
+        }
+        let level = if used > limit { 100 } else { 80 };
+        (used >= limit - limit / 5 && level > self.0).then(|| {
+            self.0 = level;
+            level
+        })
+    }
+
+    pub fn full(&mut self) -> bool {
+        core::mem::replace(&mut self.0, 100) < 100
+    }
+}
