@@ -116,7 +116,10 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
         loop {
             match requests.recv_timeout(if is_busy { Duration::ZERO } else { self.idle_time() }) {
                 // Whatever came during the last sync shares the next.
-                Ok(first) => [first].into_iter().chain(requests.try_iter()).for_each(|next| self.take(next)),
+                Ok(first) => {
+                    let others: Vec<_> = requests.try_iter().collect();
+                    [first].into_iter().chain(others).for_each(|request| self.take(request));
+                }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return self.store.close(),
             }

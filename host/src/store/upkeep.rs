@@ -28,9 +28,9 @@ pub struct Upkeep {
     /// The spill file that takes new runs.
     pub spill: Option<Writer>,
     pub last_spill_number: u64,
-    /// Whether the last step failed.
+    /// Set from when a step fails until all the work is done, since a job may fail late every time.
     pub fails: bool,
-    /// Set from then until the next look at the store's health.
+    /// Set from when a step fails until the next look at the store's health.
     pub is_paused: bool,
 }
 
@@ -67,7 +67,7 @@ impl Store {
         if let (Err(error), false) = (&outcome, self.upkeep.fails || self.journal_fails) {
             self.log(Level::Error, format!("Store: cannot tidy its files: {error}. Trying again."));
         }
-        self.upkeep.fails = outcome.is_err();
+        self.upkeep.fails = outcome.as_ref().map_or(true, |&has_more| has_more && self.upkeep.fails);
         self.upkeep.is_paused = outcome.is_err();
         outcome.unwrap_or(false)
     }
