@@ -25,6 +25,7 @@ mod run;
 mod settings;
 mod simulated;
 mod spill;
+mod start;
 mod state;
 mod table;
 mod thread;
@@ -40,6 +41,7 @@ pub use self::command::Command;
 pub use self::disk::{Disk, File, Folder};
 pub use self::settings::Settings;
 pub use self::simulated::{Fault, SimDisk, SyncSite, Usage};
+pub use self::start::{Opened, open};
 pub use self::state::{Options, Store};
 pub use self::thread::StoreThread;
 
