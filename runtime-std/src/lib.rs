@@ -1,1 +1,106 @@
-//! Hikyaku on blocking threads.
+//! The Hikyaku MQTT broker on blocking threads, with no async dependency.
+//!
+//! ```
+#![doc = include_str!("../examples/blocking.rs")]
+//! ```
+
+mod threads;
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+pub use hikyaku_host::engine::api::*;
+use hikyaku_host::engine::{self, Setup, block_on, system_failure};
+
+#[doc(hidden)]
+pub use self::threads::Threads;
+
+/// A broker that runs on threads of its own. Dropping it [stops](Self::stop) it.
+pub struct Server {
+    handle: Handle,
+    thread: Option<JoinHandle<Result<(), Failure>>>,
+}
+
+impl Server {
+    /// Starts a broker, and returns once its ports are bound and its store is recovered.
+    pub fn start(settings: Settings) -> Result<Self, Failure> {
+        Self::launch(Setup::new(settings, None)?)
+    }
+
+    /// As [`start`](Self::start), with `accepts` in the place of every password file. It is asked about
+    /// each client that gives a user name, on a pool of threads where it may block.
+    pub fn start_with_authenticator(
+        settings: Settings,
+        accepts: impl Fn(&Login) -> bool + Send + Sync + 'static,
+    ) -> Result<Self, Failure> {
+        Self::launch(Setup::new(settings, Some(Arc::new(accepts)))?)
+    }
+
+    fn launch(setup: Setup) -> Result<Self, Failure> {
+        let (engine, threads) = setup.start::<Threads>()?;
+        let handle = engine.handle();
+        let thread = thread::Builder::new().name("hikyaku".into()).spawn(move || engine.run(threads));
+        Ok(Self { handle, thread: Some(thread.map_err(system_failure)?) })
+    }
+
+    /// The broker's addresses and figures, and the means to reload it.
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
+    /// Connects a client inside this program.
+    pub fn connect(&self, client_id: &str, session: Session) -> Result<Client, ClientError> {
+        block_on(self.handle.connect(client_id, session)).map(Client)
+    }
+
+    /// Stops the broker cleanly. When it returns, the store is synced and the ports and threads are free.
+    pub fn stop(mut self) -> Result<(), Failure> {
+        self.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    fn join(&mut self) -> thread::Result<Result<(), Failure>> {
+        self.handle.stop();
+        self.thread.take().map_or(Ok(Ok(())), JoinHandle::join)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.join().ok();
+    }
+}
+
+/// An MQTT 5 connection that never leaves the process. No password or ACL applies to it.
+pub struct Client(engine::Client);
+
+impl Client {
+    /// Publishes a message. Above QoS 0 this waits for the acknowledgement, and so for the disk.
+    pub fn publish(&mut self, topic: &str, payload: &[u8], qos: QoS) -> Result<(), ClientError> {
+        block_on(self.0.publish(topic, payload, qos))
+    }
+
+    /// As [`publish`](Self::publish), and makes it the topic's retained message.
+    pub fn retain(&mut self, topic: &str, payload: &[u8], qos: QoS) -> Result<(), ClientError> {
+        block_on(self.0.retain(topic, payload, qos))
+    }
+
+    /// Subscribes to a filter, which may be shared.
+    pub fn subscribe(&mut self, filter: &str, qos: QoS) -> Result<(), ClientError> {
+        block_on(self.0.subscribe(filter, qos))
+    }
+
+    /// Ends a subscription.
+    pub fn unsubscribe(&mut self, filter: &str) -> Result<(), ClientError> {
+        block_on(self.0.unsubscribe(filter))
+    }
+
+    /// Waits for the next message, and acknowledges it. Stopping the broker ends the wait.
+    pub fn receive(&mut self) -> Result<Message, ClientError> {
+        block_on(self.0.receive())
+    }
+
+    /// QoS 0 messages dropped because 4 MiB of them already waited for [`receive`](Self::receive).
+    pub fn dropped(&self) -> u64 {
+        self.0.dropped()
+    }
+}

@@ -1,0 +1,169 @@
+//! Opening a listener's sockets.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use hikyaku_core::log::Level;
+use rustix::io::Errno;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::config::{self, Family, Host, Listener};
+use crate::log::Logger;
+use crate::service::{Exit, Failure};
+
+/// The kernel lowers this to its own limit, `net.core.somaxconn` on Linux.
+const BACKLOG: i32 = 65_535;
+
+/// A listening socket.
+pub(super) struct Bound {
+    pub socket: Socket,
+    /// `None` for a Unix socket.
+    pub address: Option<SocketAddr>,
+    pub file: Option<SocketFile>,
+}
+
+/// The name of a Unix socket, which is removed with it.
+pub(super) struct SocketFile(pub PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        fs::remove_file(&self.0).ok();
+    }
+}
+
+/// Opens at least one socket.
+pub(super) fn bind(listener: &Listener, logger: &Logger) -> Result<Vec<Bound>, Failure> {
+    let (place, outcome) = match &listener.socket {
+        config::Socket::Unix(path) => {
+            logger
+                .log(Level::Information, &format!("Opening unix listen socket on path {}.", path.display()));
+            (path.display().to_string(), bind_unix(path).map(|bound| vec![bound]))
+        }
+        config::Socket::Tcp { host, port } => {
+            let place = match host {
+                Host::Named(name) => format!("port {port} of {name}"),
+                Host::Any | Host::Loopback => format!("port {port}"),
+            };
+            (place, bind_host(listener, host, *port, logger))
+        }
+    };
+    outcome.map_err(|error| Failure::new(Exit::Failed, format!("cannot listen on {place}: {error}")))
+}
+
+fn bind_host(listener: &Listener, host: &Host, port: u16, logger: &Logger) -> io::Result<Vec<Bound>> {
+    let pair = |v4: Ipv4Addr, v6: Ipv6Addr| [IpAddr::V4(v4), IpAddr::V6(v6)].map(|ip| (ip, port).into());
+    let mut addresses: Vec<SocketAddr> = match host {
+        Host::Any => pair(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED).into(),
+        Host::Loopback => pair(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST).into(),
+        Host::Named(name) => (name.as_str(), port).to_socket_addrs()?.collect(),
+    };
+    addresses.retain(|address| listener.socket_domain.is_none_or(|only| only == family(address)));
+    addresses.sort();
+    addresses.dedup();
+
+    let mut tries_left = if port == 0 { 10 } else { 0 };
+    let sockets = loop {
+        match bind_all(&addresses, listener.bind_interface.as_deref()) {
+            // The port that the system chose for the first address is taken on another.
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries_left > 0 => tries_left -= 1,
+            outcome => break outcome?,
+        }
+    };
+    for address in sockets.iter().filter_map(|bound| bound.address) {
+        let (family, port) = (if address.is_ipv4() { "ipv4" } else { "ipv6" }, address.port());
+        logger.log(Level::Information, &format!("Opening {family} listen socket on port {port}."));
+    }
+    Ok(sockets)
+}
+
+fn family(address: &SocketAddr) -> Family {
+    if address.is_ipv4() { Family::Ipv4 } else { Family::Ipv6 }
+}
+
+/// Binds one port on all the addresses that this machine has.
+fn bind_all(addresses: &[SocketAddr], interface: Option<&str>) -> io::Result<Vec<Bound>> {
+    let mut sockets: Vec<Bound> = Vec::new();
+    let mut missing = io::Error::other("it has no address of the family that socket_domain names");
+    for mut address in addresses.iter().copied() {
+        if let Some(first) = sockets.first().and_then(|bound| bound.address) {
+            address.set_port(first.port());
+        }
+        match bind_tcp(address, interface) {
+            Ok(bound) => sockets.push(bound),
+            Err(error) => match Errno::from_io_error(&error) {
+                Some(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL) => missing = error,
+                _ => return Err(error),
+            },
+        }
+    }
+    if sockets.is_empty() { Err(missing) } else { Ok(sockets) }
+}
+
+fn bind_tcp(address: SocketAddr, interface: Option<&str>) -> io::Result<Bound> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    if let Some(interface) = interface {
+        bind_device(&socket, interface)
+            .map_err(|error| io::Error::other(format!("bind_interface {interface}: {error}")))?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(Bound { address: socket.local_addr()?.as_socket(), socket, file: None })
+}
+
+#[cfg(target_os = "linux")]
+fn bind_device(socket: &Socket, interface: &str) -> io::Result<()> {
+    socket.bind_device(Some(interface.as_bytes()))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn bind_device(_: &Socket, _: &str) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+fn bind_unix(path: &Path) -> io::Result<Bound> {
+    // A crash leaves the name behind. Any other file, and a socket in use, is not ours to remove.
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|metadata| metadata.file_type().is_socket());
+    if is_socket && UnixStream::connect(path).is_err_and(|e| e.kind() == io::ErrorKind::ConnectionRefused) {
+        fs::remove_file(path)?;
+    }
+    let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    let file = Some(SocketFile(path.to_owned()));
+    socket.listen(BACKLOG)?;
+    Ok(Bound { socket, address: None, file })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_dead_socket_is_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("mqtt");
+        fs::write(&path, "data").unwrap();
+        assert!(bind_unix(&path).is_err());
+        assert_eq!(fs::read(&path).unwrap(), b"data");
+        fs::remove_file(&path).unwrap();
+
+        let living = std::os::unix::net::UnixListener::bind(&path).unwrap();
+        assert!(bind_unix(&path).is_err());
+        drop(living);
+        drop(bind_unix(&path).unwrap());
+        assert!(!path.exists());
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn an_unknown_interface_is_an_error_and_never_all_interfaces() {
+        let error = bind_all(&[(Ipv4Addr::LOCALHOST, 0).into()], Some("no-such-device")).err().unwrap();
+        assert!(error.to_string().contains("bind_interface no-such-device"), "{error}");
+    }
+}

@@ -1,0 +1,141 @@
+//! One connection: its wire, its layers and how far it has come.
+
+use std::task::{Poll, ready};
+
+use hikyaku_core::config::ListenerId;
+use hikyaku_core::{Broker, ConnectionId, Instant};
+
+use super::Wire;
+use crate::transport::{Flow, Transport};
+
+/// One connection's share of a turn, in bytes written. Then the others go first.
+const WRITE_QUANTUM: usize = 512 << 10;
+
+pub(super) struct Connection {
+    pub wire: Wire,
+    pub layers: Option<Box<Layers>>,
+    pub phase: Phase,
+    /// The core wants nothing read for now.
+    pub paused: bool,
+    /// A short read does not show that the wire is empty.
+    pub read_to_end: bool,
+    /// The last write found no room.
+    pub blocked: bool,
+    pub queued_to_read: bool,
+    pub queued_to_write: bool,
+}
+
+pub(super) enum Phase {
+    /// The layers' handshakes are under way.
+    Greeting(Box<Greeting>),
+    Open(ConnectionId),
+    /// The core has forgotten it. It stays until the peer closes too, or until then.
+    Closing(Instant),
+}
+
+pub(super) enum Greeting {
+    /// The core will hear of this client once it is known who it is.
+    Client { listener: ListenerId, address: String, until: Instant },
+    /// The core is waiting for this link, and keeps the time itself.
+    Bridge(ConnectionId),
+}
+
+pub(super) struct Layers {
+    pub transport: Transport,
+    /// Set once the layers will yield no more: with the error, if it was one.
+    pub end: Option<Option<String>>,
+}
+
+impl Layers {
+    /// Replaces `plain` with what `bytes` carry.
+    pub fn receive(&mut self, bytes: &[u8], plain: &mut Vec<u8>) {
+        plain.clear();
+        self.end = match self.transport.receive(bytes, plain) {
+            Ok(Flow::Open) => None,
+            Ok(Flow::Ended) => Some(None),
+            Err(error) => Some(Some(error.to_string())),
+        };
+    }
+}
+
+/// Why writing stopped while there was room.
+#[derive(PartialEq, Eq)]
+pub(super) enum Written {
+    All,
+    Quantum,
+}
+
+impl Connection {
+    pub fn new(wire: Wire, transport: Option<Transport>, phase: Phase) -> Self {
+        Self {
+            read_to_end: wire.needs_reading_to_end(),
+            wire,
+            layers: transport.map(|transport| Box::new(Layers { transport, end: None })),
+            phase,
+            paused: false,
+            blocked: false,
+            queued_to_read: false,
+            queued_to_write: false,
+        }
+    }
+
+    /// The core's name for it, while it has one.
+    pub fn id(&self) -> Option<ConnectionId> {
+        match self.phase {
+            Phase::Open(id) => Some(id),
+            Phase::Greeting(ref greeting) => match **greeting {
+                Greeting::Bridge(id) => Some(id),
+                Greeting::Client { .. } => None,
+            },
+            Phase::Closing(_) => None,
+        }
+    }
+
+    /// When it is dropped, unless it has moved on to another phase.
+    pub fn deadline(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Open(_) => None,
+            Phase::Greeting(ref greeting) => match **greeting {
+                Greeting::Client { until, .. } => Some(until),
+                Greeting::Bridge(_) => None,
+            },
+            Phase::Closing(until) => Some(until),
+        }
+    }
+
+    /// Writes what the core and the layers have for the peer.
+    pub fn write(&mut self, broker: &mut Broker) -> Poll<Written> {
+        let source = if let Phase::Open(id) = self.phase { Some(id) } else { None };
+        let mut total = 0;
+        while total < WRITE_QUANTUM {
+            let output = match (&mut self.layers, source) {
+                (Some(layers), _) => {
+                    while let Some(id) = source
+                        && let taken @ 1.. = layers.transport.send(broker.output(id))
+                    {
+                        broker.sent(id, taken);
+                    }
+                    layers.transport.output()
+                }
+                (None, Some(id)) => broker.output(id),
+                (None, None) => &[],
+            };
+            if output.is_empty() {
+                return Poll::Ready(Written::All);
+            }
+            // A peer that can take no more may still have sent something that counts, a DISCONNECT
+            // for one. So its output is thrown away, and it is left to reading to find the end.
+            let count = ready!(self.wire.write(output)).unwrap_or_else(|_| {
+                self.wire.abort();
+                output.len()
+            });
+            match (&mut self.layers, source) {
+                (Some(layers), _) => layers.transport.sent(count),
+                (None, Some(id)) => broker.sent(id, count),
+                (None, None) => {}
+            }
+            total += count;
+        }
+        Poll::Ready(Written::Quantum)
+    }
+}

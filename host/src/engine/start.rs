@@ -1,0 +1,146 @@
+//! From settings to a running engine.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex};
+use std::{io, time};
+
+use hikyaku_core::{Broker, Instant};
+
+use super::accept::{Doors, Throttle};
+use super::bind::bind;
+use super::connections::Connections;
+use super::handle::Reloader;
+use super::logins::Logins;
+use super::mailbox::{Letter, Mailbox};
+use super::plan::{Authenticator, Plan};
+use super::{Engine, Handle, Runtime, Stage};
+use crate::config::{Note, Protocol, Settings};
+use crate::log::Logger;
+use crate::service::{Exit, Failure};
+use crate::store::{self, StoreThread};
+
+/// Settings whose password files, ACLs and certificates have been read, and whose log is open.
+pub struct Setup {
+    pub(super) settings: Settings,
+    pub(super) authenticator: Option<Authenticator>,
+    pub(super) plan: Plan,
+    pub(super) store: Option<store::Settings>,
+    pub(super) logger: Logger,
+}
+
+impl Setup {
+    /// Reads the files that `settings` name. An `authenticator` takes the place of every password file.
+    pub fn new(settings: Settings, authenticator: Option<Authenticator>) -> Result<Self, Failure> {
+        let plan = Plan::new(&settings, authenticator.clone())?;
+        let (store, logger) = (locate_store(&settings)?, open_log(&settings)?);
+        Ok(Self { settings, authenticator, plan, store, logger })
+    }
+
+    /// Binds the listeners and opens the store, which blocks while it is recovered.
+    pub fn start<R: Runtime>(self) -> Result<(Engine, R), Failure> {
+        let (runtime, reactor) = R::new().map_err(system_failure)?;
+        Ok((self.assemble(reactor)?, runtime))
+    }
+
+    fn assemble(self, reactor: Box<dyn super::Reactor>) -> Result<Engine, Failure> {
+        let Self { settings, authenticator, plan, store, logger } = self;
+        log_notes(&logger, &plan.notes);
+        let (mailbox, letters) = Mailbox::new(reactor.waker());
+
+        let (mut addresses, mut entrances) = (Vec::new(), Vec::new());
+        for (id, listener) in settings.listeners_by_id() {
+            for bound in bind(listener, &logger)? {
+                addresses.extend(bound.address);
+                match listener.protocol {
+                    Protocol::Mqtt | Protocol::Websockets => entrances.push((id, bound)),
+                    Protocol::HttpApi => {
+                        return Err(Failure::new(Exit::Invalid, "protocol http_api is not supported."));
+                    }
+                }
+            }
+        }
+
+        let seed = RandomState::new().hash_one(());
+        let (broker, now, store) = match &store {
+            None => (Broker::new(plan.config.clone(), seed, Instant::default()), Instant::default(), None),
+            Some(location) => {
+                let (log, mailbox) = (logger.clone(), mailbox.clone());
+                let log = Arc::new(move |level, line: String| log.log(level, &line));
+                let opened = store::open(location, plan.config.clone(), seed, log).map_err(store_failure)?;
+                let report = move |input| mailbox.post(Letter::Input(input));
+                let thread = StoreThread::spawn(opened.store, location.sync_interval, report);
+                (opened.broker, opened.now, Some(thread.map_err(system_failure)?))
+            }
+        };
+
+        let listeners = Mutex::new(settings.listeners);
+        let reloader = Arc::new(Reloader { listeners, authenticator, logger: logger.clone() });
+        Ok(Engine {
+            letters,
+            broker,
+            origin: (time::Instant::now(), now),
+            now,
+            stage: Stage::Running,
+            plan,
+            connections: Connections::new(logger.clone()),
+            reactor,
+            doors: Doors::open(entrances, mailbox.clone(), logger.clone()).map_err(system_failure)?,
+            dials: HashMap::new(),
+            logins: Logins::start(&mailbox).map_err(system_failure)?,
+            store,
+            refusals: Throttle::default(),
+            handle: Handle {
+                mailbox: mailbox.clone(),
+                addresses: addresses.into(),
+                reloader: Arc::downgrade(&reloader),
+            },
+            _reloader: reloader,
+            mailbox,
+            logger,
+        })
+    }
+}
+
+impl Engine {
+    /// Has `runtime` drive the engine on this thread until it has stopped, and [finishes](Self::finish).
+    pub fn run(mut self, runtime: impl Runtime) -> Result<(), Failure> {
+        let outcome = runtime.run(&mut self).map_err(system_failure);
+        self.finish().and(outcome)
+    }
+}
+
+pub(super) fn locate_store(settings: &Settings) -> Result<Option<store::Settings>, Failure> {
+    let persistence = &settings.persistence;
+    if !persistence.enabled {
+        return Ok(None);
+    }
+    let mut store = store::Settings::new(persistence.location.as_deref(), settings.first_port())
+        .map_err(store_failure)?;
+    store.sync_interval = persistence.sync_interval;
+    store.import = store.import.map(|usual| usual.with_file_name(&persistence.file));
+    Ok(Some(store))
+}
+
+pub(super) fn open_log(settings: &Settings) -> Result<Logger, Failure> {
+    Logger::open(&settings.log, settings.broker.log_types).map_err(log_failure)
+}
+
+pub(super) fn log_notes(logger: &Logger, notes: &[Note]) {
+    for note in notes {
+        logger.log(note.level, &note.to_string());
+    }
+}
+
+pub(super) fn log_failure(error: io::Error) -> Failure {
+    Failure::new(Exit::Failed, error)
+}
+
+fn store_failure(error: store::Error) -> Failure {
+    Failure::new(Exit::Failed, error)
+}
+
+/// The system has refused a thread, a file descriptor or the like.
+pub fn system_failure(error: io::Error) -> Failure {
+    Failure::new(Exit::Failed, format!("cannot run the broker: {error}"))
+}

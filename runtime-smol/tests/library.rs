@@ -1,0 +1,131 @@
+//! The broker as one future among others.
+
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::time::Duration;
+
+use hikyaku::QoS::{AtLeastOnce, AtMostOnce, ExactlyOnce};
+use hikyaku::rules::{Address, Bridge, Secret};
+use hikyaku::{ClientError, Handle, Levels, Listener, Reason, Server, Session, Settings};
+use smol::io::AsyncReadExt;
+use smol::{Async, Timer, future};
+
+fn on_port(port: u16, store: &Path) -> Settings {
+    let mut settings = Settings::default();
+    settings.broker.log_types = Levels::NONE;
+    settings.persistence.location = Some(store.into());
+    settings.listeners = vec![Listener::local(port)];
+    settings
+}
+
+/// Runs the broker and `program` in one task, where either would stall the other by blocking.
+async fn beside<T>(server: Server, program: impl AsyncFnOnce(&Handle) -> Result<T, ClientError>) -> T {
+    let broker = server.handle();
+    let program = async {
+        let outcome = program(&broker).await;
+        broker.stop();
+        outcome
+    };
+    let (served, outcome) = future::zip(server.run(), program).await;
+    served.unwrap();
+    outcome.unwrap()
+}
+
+#[test]
+fn a_broker_restarts_on_its_port_with_its_state() {
+    let store = tempfile::tempdir().unwrap();
+    let port = smol::block_on(beside(Server::start(on_port(0, store.path())).unwrap(), async |broker| {
+        broker.connect("worker", Session::Persistent).await?.subscribe("$share/g/jobs", ExactlyOnce).await?;
+        broker.connect("boss", Session::Clean).await?.publish("jobs", b"dig", AtLeastOnce).await?;
+        Ok(broker.addresses()[0].port())
+    }));
+    let job = smol::block_on(beside(Server::start(on_port(port, store.path())).unwrap(), async |broker| {
+        broker.connect("worker", Session::Persistent).await?.receive().await
+    }));
+    assert_eq!(job.payload, b"dig");
+}
+
+#[test]
+fn dropping_the_future_frees_the_port_and_the_store() {
+    let store = tempfile::tempdir().unwrap();
+    let server = Server::start(on_port(0, store.path())).unwrap();
+    let broker = server.handle();
+    let mut client =
+        smol::block_on(future::or(async { panic!("it ended: {:?}", server.run().await) }, async {
+            let mut client = broker.connect("sensor", Session::Clean).await.unwrap();
+            // Nobody waits for this to be stored.
+            client.retain("state", b"on", AtMostOnce).await.unwrap();
+            client.unsubscribe("nothing").await.unwrap();
+            client
+        }));
+    assert_eq!(smol::block_on(client.receive()), Err(ClientError::Disconnected(Some(Reason::SHUTTING_DOWN))));
+    drop(TcpListener::bind(broker.addresses()[0]).unwrap());
+
+    let state = smol::block_on(beside(Server::start(on_port(0, store.path())).unwrap(), async |broker| {
+        let mut client = broker.connect("display", Session::Clean).await?;
+        client.subscribe("state", AtMostOnce).await?;
+        client.receive().await
+    }));
+    assert_eq!(state.payload, b"on");
+}
+
+#[test]
+fn an_idle_broker_keeps_its_deadlines() {
+    let store = tempfile::tempdir().unwrap();
+    let mut settings = on_port(0, store.path());
+    settings.broker.limits.connect_timeout = Duration::from_secs(1);
+    let read = smol::block_on(beside(Server::start(settings).unwrap(), async |broker| {
+        let mut silent = Async::<TcpStream>::connect(broker.addresses()[0]).await.unwrap();
+        Ok(silent.read(&mut [0]).await.unwrap())
+    }));
+    assert_eq!(read, 0);
+}
+
+#[test]
+fn a_dropped_call_loses_no_message() {
+    let store = tempfile::tempdir().unwrap();
+    let numbers = smol::block_on(beside(Server::start(on_port(0, store.path())).unwrap(), async |broker| {
+        let mut client = broker.connect("impatient", Session::Clean).await?;
+        client.subscribe("t", AtLeastOnce).await?;
+        for number in 0..30 {
+            future::poll_once(client.publish("t", &[number], ExactlyOnce)).await;
+        }
+        let mut numbers = Vec::new();
+        while numbers.len() < 30 {
+            match future::poll_once(client.receive()).await {
+                Some(message) => numbers.extend(message?.payload),
+                None => drop(Timer::after(Duration::from_millis(1)).await),
+            }
+        }
+        Ok(numbers)
+    }));
+    assert_eq!(numbers, Vec::from_iter(0..30));
+}
+
+#[test]
+fn a_bridge_logs_in_through_the_authenticator_of_a_hub_on_the_same_thread() {
+    let stores = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let (logins, seen) = std::sync::mpsc::channel();
+    let hub = Server::start_with_authenticator(on_port(0, stores[0].path()), move |login| {
+        logins.send((login.username.clone(), login.password.clone())).is_ok()
+    });
+    let message = smol::block_on(beside(hub.unwrap(), async |hub| {
+        let mut reader = hub.connect("reader", Session::Clean).await?;
+        reader.subscribe("t", AtLeastOnce).await?;
+        let bridge = Bridge {
+            addresses: vec![Address { host: "localhost".into(), port: hub.addresses()[0].port() }],
+            rules: vec!["t out 1".parse().unwrap()],
+            remote_username: Some("edge".into()),
+            remote_password: Some(Secret::new("secret")),
+            ..Bridge::new("up", "edge")
+        };
+        let edge = Server::start(Settings { bridges: vec![bridge.into()], ..on_port(0, stores[1].path()) });
+        let relay = beside(edge.unwrap(), async |edge| {
+            edge.connect("sensor", Session::Clean).await?.publish("t", b"reading", AtLeastOnce).await?;
+            reader.receive().await
+        });
+        Ok(relay.await)
+    }));
+    assert_eq!(message.payload, b"reading");
+    assert_eq!(seen.recv().unwrap(), ("edge".into(), Some(Secret::new("secret"))));
+}

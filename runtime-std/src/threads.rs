@@ -1,0 +1,111 @@
+//! Two blocking threads for each socket, which copy between it and a pair of bounded pipes.
+//!
+//! The broker's own thread touches only the pipes. A peer that stops reading fills its pipe and blocks its
+//! own writer, and nobody else. When the broker pauses a peer, the other pipe fills and blocks its reader.
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::task::{Wake, Waker};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use hikyaku_host::engine::{Engine, PipeReader, PipeWriter, Reactor, Runtime, Socket, Token, Wire};
+
+const BUFFER_SIZE: usize = 16 << 10;
+const STACK_SIZE: usize = 128 << 10;
+/// A thread takes four memory mappings, of which Linux by default allows a process 65,530. A thread that
+/// starts without its last two aborts the process.
+const MAX_CONNECTIONS: usize = 5_000;
+
+/// The runtime: a thread for the broker, and two for each of its sockets.
+pub struct Threads {
+    wake_ups: Receiver<()>,
+}
+
+impl Runtime for Threads {
+    fn new() -> io::Result<(Self, Box<dyn Reactor>)> {
+        let (nudge, wake_ups) = mpsc::sync_channel(1);
+        let spawner = Spawner { waker: Arc::new(Nudge(nudge)).into(), threads: Vec::new() };
+        Ok((Self { wake_ups }, Box::new(spawner)))
+    }
+
+    fn run(self, engine: &mut Engine) -> io::Result<()> {
+        while engine.turn().is_continue() {
+            // Woken or timed out, it is time for a turn.
+            self.wake_ups.recv_timeout(engine.timeout().unwrap_or(Duration::MAX)).ok();
+        }
+        Ok(())
+    }
+}
+
+struct Nudge(SyncSender<()>);
+
+impl Wake for Nudge {
+    fn wake(self: Arc<Self>) {
+        // If the channel is full, a wake-up is on its way already.
+        self.0.try_send(()).ok();
+    }
+}
+
+/// Dropping it waits for its threads, which end when their wires are dropped.
+struct Spawner {
+    waker: Waker,
+    /// Those of the latest connection with each token.
+    threads: Vec<Vec<JoinHandle<()>>>,
+}
+
+impl Reactor for Spawner {
+    fn waker(&self) -> Waker {
+        self.waker.clone()
+    }
+
+    fn attach(&mut self, socket: Socket, token: Token, waker: &dyn Fn() -> Waker) -> io::Result<Wire> {
+        if token >= MAX_CONNECTIONS {
+            return Err(io::Error::other(format!(
+                "hikyaku-std serves at most {MAX_CONNECTIONS} connections"
+            )));
+        }
+        socket.set_nonblocking(false)?;
+        let socket = Arc::new(socket);
+        let (wire, to_broker, from_broker) = Wire::piped(&socket, waker());
+        let reading = socket.clone();
+        let threads = vec![
+            spawn("hikyaku-read", move || read(&reading, to_broker))?,
+            spawn("hikyaku-write", move || write(&socket, from_broker))?,
+        ];
+        self.threads.resize_with(self.threads.len().max(token + 1), Vec::new);
+        self.threads[token] = threads;
+        Ok(wire)
+    }
+}
+
+impl Drop for Spawner {
+    fn drop(&mut self) {
+        for thread in self.threads.drain(..).flatten() {
+            thread.join().ok();
+        }
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name(name.into()).stack_size(STACK_SIZE).spawn(work)
+}
+
+fn read(socket: &Socket, mut to_broker: PipeWriter) {
+    if let Err(error) = copy(socket, &mut to_broker) {
+        to_broker.fail(error);
+    }
+}
+
+fn write(socket: &Socket, mut from_broker: PipeReader) {
+    // After a failure the reader is brought to an end too, and it is the one that reports it.
+    let finished = if copy(&mut from_broker, socket).is_ok() { Shutdown::Write } else { Shutdown::Both };
+    socket.shutdown(finished).ok();
+}
+
+/// As [`io::copy`], with a buffer that takes a whole TLS record.
+fn copy(from: impl Read, mut to: impl Write) -> io::Result<u64> {
+    io::copy(&mut io::BufReader::with_capacity(BUFFER_SIZE, from), &mut to)
+}

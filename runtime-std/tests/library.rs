@@ -1,0 +1,176 @@
+//! The broker inside a program, on blocking threads.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use hikyaku_core::codec::{Connect, Packet, Properties, Version};
+use hikyaku_std::QoS::{AtLeastOnce, AtMostOnce, ExactlyOnce};
+use hikyaku_std::{Client, ClientError, Levels, Listener, Message, Reason, Server, Session, Settings};
+
+fn settings(store: Option<&Path>) -> Settings {
+    let mut settings = Settings { listeners: vec![Listener::local(0)], ..Settings::default() };
+    settings.persistence.enabled = store.is_some();
+    settings.persistence.location = store.map(Path::to_owned);
+    settings.broker.log_types = Levels::NONE;
+    settings
+}
+
+fn start() -> (Server, Client) {
+    let server = Server::start(settings(None)).unwrap();
+    let client = server.connect("first", Session::Clean).unwrap();
+    (server, client)
+}
+
+/// The return code of the CONNACK for an MQTT 3.1.1 login over TCP.
+fn log_in(address: SocketAddr, login: Option<(&str, &str)>) -> u8 {
+    let mut bytes = Vec::new();
+    let connect = Connect {
+        version: Version::V311,
+        bridge: false,
+        clean: true,
+        keep_alive: 0,
+        properties: Properties::default(),
+        client_id: "outsider",
+        will: None,
+        username: login.map(|(name, _)| name),
+        password: login.map(|(_, password)| password.as_bytes()),
+    };
+    Packet::Connect(connect).encode(Version::V311, &mut bytes);
+    let mut socket = TcpStream::connect(address).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    socket.write_all(&bytes).unwrap();
+    let mut connack = [0; 4];
+    socket.read_exact(&mut connack).unwrap();
+    connack[3]
+}
+
+#[test]
+fn messages_pass_at_every_qos() {
+    let (server, mut writer) = start();
+    let mut reader = server.connect("reader", Session::Clean).unwrap();
+    reader.subscribe("t/#", ExactlyOnce).unwrap();
+    // More than a window of each, so that a missing acknowledgement would show.
+    for qos in [AtMostOnce, AtLeastOnce, ExactlyOnce] {
+        (0..50).for_each(|number| writer.publish("t/n", &[number], qos).unwrap());
+        for number in 0..50 {
+            let expected = Message { topic: "t/n".into(), payload: vec![number], qos, retained: false };
+            assert_eq!(reader.receive().unwrap(), expected);
+        }
+    }
+}
+
+#[test]
+fn a_large_message_comes_back_to_its_own_publisher() {
+    let (_server, mut client) = start();
+    let payload: Vec<u8> = (0..3_000_000_u32).map(|index| (index % 251) as u8).collect();
+    client.subscribe("t", AtLeastOnce).unwrap();
+    client.publish("t", &payload, AtLeastOnce).unwrap();
+    assert!(client.receive().unwrap().payload == payload);
+}
+
+#[test]
+fn subscribing_brings_the_retained_message_and_unsubscribing_ends_the_flow() {
+    let (_server, mut client) = start();
+    client.retain("old", b"kept", AtLeastOnce).unwrap();
+    for filter in ["old", "new"] {
+        client.subscribe(filter, AtLeastOnce).unwrap();
+    }
+    assert!(client.receive().unwrap().retained);
+    client.unsubscribe("old").unwrap();
+    for topic in ["old", "new"] {
+        client.publish(topic, b"", AtLeastOnce).unwrap();
+    }
+    assert_eq!(client.receive().unwrap().topic, "new");
+}
+
+#[test]
+fn a_refusal_leaves_the_client_usable() {
+    let (_server, mut client) = start();
+    let refused = |reason| Err(ClientError::Refused(reason));
+    assert_eq!(client.publish("a/+", b"", AtMostOnce), refused(Reason::TOPIC_INVALID));
+    assert_eq!(client.publish(&"a".repeat(70_000), b"", AtMostOnce), refused(Reason::TOPIC_INVALID));
+    assert_eq!(client.subscribe("a/#/b", AtMostOnce), refused(Reason::FILTER_INVALID));
+    assert_eq!(client.publish("$SYS/x", b"", ExactlyOnce), refused(Reason::NOT_AUTHORIZED));
+    assert_eq!(client.publish("a", b"", AtLeastOnce), Ok(()));
+}
+
+#[test]
+fn unread_qos_0_is_bounded_and_counted() {
+    let (_server, mut client) = start();
+    client.subscribe("t", AtMostOnce).unwrap();
+    for _ in 0..10 {
+        client.publish("t", &vec![0; 1 << 20], AtLeastOnce).unwrap();
+    }
+    // Its answer comes after all that was delivered.
+    client.unsubscribe("t").unwrap();
+    assert_eq!(client.dropped(), 6);
+}
+
+#[test]
+fn stopping_ends_a_wait_for_messages() {
+    let (server, mut client) = start();
+    let handle = server.handle().clone();
+    let waiting = thread::spawn(move || client.receive());
+    assert!(handle.status().is_some());
+    server.stop().unwrap();
+    assert_eq!(waiting.join().unwrap(), Err(ClientError::Disconnected(Some(Reason::SHUTTING_DOWN))));
+    assert!(handle.status().is_none());
+    assert!(handle.reload(settings(None)).is_err());
+}
+
+#[test]
+fn a_restart_keeps_what_was_not_received_and_repeats_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let server = Server::start(settings(Some(folder.path()))).unwrap();
+    let mut client = server.connect("worker", Session::Persistent).unwrap();
+    client.subscribe("jobs", AtLeastOnce).unwrap();
+    client.publish("jobs", b"done", AtLeastOnce).unwrap();
+    client.publish("jobs", b"open", AtLeastOnce).unwrap();
+    assert_eq!(client.receive().unwrap().payload, b"done");
+    server.stop().unwrap();
+
+    let server = Server::start(settings(Some(folder.path()))).unwrap();
+    assert_eq!(server.connect("worker", Session::Persistent).unwrap().receive().unwrap().payload, b"open");
+}
+
+#[test]
+fn the_authenticator_decides_who_logs_in() {
+    let mut settings = settings(None);
+    settings.listeners[0].rules.allow_anonymous = false;
+    let server = Server::start_with_authenticator(settings, |login| {
+        assert_ne!(login.username, "trouble", "a hook that panics");
+        login.password.as_ref().is_some_and(|password| password.expose() == login.username.as_bytes())
+    })
+    .unwrap();
+    let address = server.handle().addresses()[0];
+    for refused in [None, Some(("ann", "bob")), Some(("trouble", "trouble"))] {
+        assert_eq!(log_in(address, refused), 5);
+    }
+    assert_eq!(log_in(address, Some(("ann", "ann"))), 0);
+    assert!(server.connect("insider", Session::Clean).is_ok());
+}
+
+#[test]
+fn a_reload_applies_all_or_nothing() {
+    let (server, mut client) = start();
+    let (handle, mut closed) = (server.handle(), settings(None));
+    closed.listeners[0].rules.allow_anonymous = false;
+    let mut broken = closed.clone();
+    broken.listeners[0].acl_file = Some("no such file".into());
+    assert!(handle.reload(broken).is_err());
+    assert_eq!(log_in(handle.addresses()[0], None), 0);
+    handle.reload(closed).unwrap();
+    assert_eq!(log_in(handle.addresses()[0], None), 5);
+    assert_eq!(client.publish("t", b"still here", AtLeastOnce), Ok(()));
+}
+
+#[test]
+fn a_port_in_use_is_named() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    let failure = Server::start(Settings { listeners: vec![Listener::local(port)], ..settings(None) });
+    assert!(failure.err().unwrap().to_string().contains(&format!("port {port}")));
+}
