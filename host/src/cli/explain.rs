@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use hikyaku_core::acl::{Access, Acl};
+use hikyaku_core::acl::{self, Access, Acl};
 use hikyaku_core::config::{Bridge, Way};
 use hikyaku_core::log::Escaped;
 use hikyaku_core::topic;
@@ -53,16 +53,15 @@ impl Command {
         Ok(lines.join("\n") + "\n")
     }
 
-    /// A message leaves once for each distinct far topic. It comes in by the first rule that renames it.
+    /// A message leaves once for each distinct far topic, and comes in under one name.
     fn carriers(&self, bridge: &Bridge, way: Way) -> Vec<String> {
-        let carried = |rule| {
-            Some((rule, hikyaku_core::config::Rule::carry(rule, way, self.topic.as_bytes())?.concat()))
+        let topic = self.topic.as_bytes();
+        let mut all = bridge.rules.iter().filter_map(|rule| Some((rule, rule.carry(way, topic)?)));
+        let matches: Vec<_> = match way {
+            Way::Out => all.collect(),
+            Way::In => Vec::from_iter(bridge.renaming_in(topic).or(all.next())),
         };
-        let mut matches: Vec<_> = bridge.rules.iter().filter_map(carried).collect();
-        if way == Way::In {
-            matches.sort_by_key(|(rule, _)| !rule.renames());
-            matches.truncate(1);
-        }
+        let matches: Vec<_> = matches.into_iter().map(|(rule, name)| (rule, name.concat())).collect();
         let lines = matches.iter().enumerate().map(|(index, (rule, name))| {
             let (verb, from, to) = match way {
                 Way::Out => ("sends it out", rule.local_filter(), rule.remote_filter()),
@@ -111,7 +110,12 @@ impl Command {
         // No topic holds U+0000, so an identifier that was not given matches no `%c`.
         let (client_id, user) =
             (client_id.unwrap_or("\0").as_bytes(), self.user.as_deref().map(str::as_bytes));
-        acl.is_none_or(|acl| acl.allows(client_id, user, access, self.topic.as_bytes()))
+        let topic = self.topic.as_bytes();
+        let allows = |topic| acl.is_none_or(|acl| acl.allows(client_id, user, access, topic));
+        match access {
+            Access::Read => allows(topic) && acl::first_topic_of_dead_letter(topic).is_none_or(allows),
+            Access::Write => allows(topic) && !acl::is_reserved(topic),
+        }
     }
 }
 

@@ -75,7 +75,7 @@ Published on a far broker, s/1:
 #[test]
 fn explain_says_what_each_listener_allows_a_user() {
     let folder = Folder::new();
-    folder.write("acl", "user ann\ntopic read s/#\npattern write s/%c");
+    folder.write("acl", "user ann\ntopic read s/#\ntopic read $dead/#\npattern write s/%c");
     let text =
         "per_listener_settings true\nlistener 1\nacl_file {dir}/acl\nlistener 2\nlistener 3\nmount_point m/";
     folder.write("main.conf", text);
@@ -88,6 +88,9 @@ User ann:
 ";
     assert_has(&explain("--user ann s/1"), expected);
     assert_has(&explain("--client-id 1 s/1"), "An anonymous client:\n  listener 1: may not read, may write");
+    assert_has(&explain("--user ann $SYS/broker/uptime"), "listener 2: may read, may not write");
+    assert_has(&explain("--user ann $dead/g/s/1"), "listener 1: may read,");
+    assert_has(&explain("--user ann $dead/g/other"), "listener 1: may not read,");
 }
 
 #[test]
