@@ -1,0 +1,45 @@
+//! How fast a bridge's backlog drains over a link with a round trip of 100 ms.
+//!
+//! Run it with `cargo bench -p hikyaku-blackbox --bench drain`. Both brokers have their default, synced store. The
+//! clock runs from the first message that a subscriber at the hub gets to the last, so it leaves out the dialling.
+
+use std::time::{Duration, Instant};
+
+use hikyaku_blackbox::{Link, Program};
+
+const ROUND_TRIP: Duration = Duration::from_millis(100);
+
+fn main() {
+    let program = Program(env!("CARGO_BIN_EXE_blackbox-hikyaku"));
+    for (name, option, count) in
+        [("default", "", 20_000), ("mqttv50", "bridge_protocol_version mqttv50", 200_000)]
+    {
+        let rate = drain(program, option, count);
+        println!("{name}: {count} QoS 1 messages of 100 bytes, {rate:.0} a second");
+    }
+}
+
+fn drain(program: Program, option: &str, count: usize) -> f64 {
+    let hub = program.start("");
+    let mut reader = hub.client("reader").connect();
+    reader.subscribe("up/#", 1);
+    let link = Link::with_round_trip(hub.port(), ROUND_TRIP);
+    link.cut();
+    let edge = program.start(&format!(
+        "connection hub
+         address 127.0.0.1:{}
+         restart_timeout 1
+         topic up/# out 1
+         {option}",
+        link.port
+    ));
+    let backlog: Vec<_> = (0..count).map(|number| format!("{number:100}")).collect();
+    edge.client("sensor").connect().publish_all("up/readings", &backlog);
+
+    link.mend();
+    assert_eq!(reader.receive().text(), backlog[0]);
+    let start = Instant::now();
+    assert!(reader.receive_texts(count - 1) == backlog[1..], "a message is missing or out of order");
+    // The first window took a round trip too.
+    count as f64 / (start.elapsed() + ROUND_TRIP).as_secs_f64()
+}

@@ -1,0 +1,19 @@
+//! Both binaries, tested from outside. The subjects share one test binary because linking is slow.
+//!
+//! To show that a message does not arrive, a test sends a later one and finds that it comes first.
+
+#![cfg(unix)]
+
+mod abuse;
+mod access;
+mod basics;
+mod bridges;
+mod command_line;
+mod groups;
+mod listeners;
+mod main_job;
+mod peers;
+mod reload;
+mod service;
+mod streams;
+mod tls;

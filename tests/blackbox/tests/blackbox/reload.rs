@@ -1,0 +1,143 @@
+//! SIGHUP.
+
+use std::fs;
+
+use hikyaku_blackbox::{
+    Broker, CERTS, Link, Message, Process, Program, Signal, eventually, numbers, on_both,
+};
+
+use crate::access::{guarded, set_passwords};
+use crate::bridges::{block, bridge_to, reader};
+use crate::streams::secure;
+
+on_both!(
+    new_passwords_and_acls_apply_to_connected_clients,
+    a_reload_is_all_or_nothing,
+    an_unchanged_bridge_stays_connected,
+    a_changed_bridge_keeps_its_queue,
+    bridges_come_and_go,
+    a_new_certificate_is_served_and_old_connections_stay,
+    a_newly_revoked_certificate_is_refused,
+    the_log_is_reopened,
+);
+
+const APPLIED: &str = "Config loaded from";
+const REFUSED: &str = "The reload failed";
+
+fn new_passwords_and_acls_apply_to_connected_clients(program: Program) {
+    let mut broker = guarded(program, &["stays", "goes"], "pattern readwrite old", "");
+    let [mut stays, goes] = ["stays", "goes"].map(|user| broker.client(user).user(user, "secret").connect());
+    stays.subscribe("#", 1);
+    set_passwords(&broker, &[("stays", "secret"), ("goes", "changed")]);
+    broker.write("acl", "pattern readwrite new");
+    broker.reload(APPLIED);
+
+    assert_eq!(goes.wait_for_close(), "NotAuthorized");
+    assert_eq!(stays.try_publish(Message::new("old", "denied", 1)).unwrap_err(), "NotAuthorized");
+    broker.client("goes").user("goes", "changed").connect().publish("new", "allowed", 1);
+    assert_eq!(stays.receive().text(), "allowed");
+}
+
+fn a_reload_is_all_or_nothing(program: Program) {
+    let lines = "listener $PORT2 127.0.0.1\ncertfile $CERTS/server.crt\nkeyfile $CERTS/ec.key\n";
+    let mut broker = guarded(program, &["alice"], "pattern readwrite t", lines);
+    let mut client = broker.client("client").user("alice", "secret").connect();
+    set_passwords(&broker, &[("alice", "changed")]);
+    broker.write("broken", "nonsense here");
+    for fault in [
+        "nonsense true",
+        "acl_file broken",
+        "acl_file missing",
+        "keyfile broken",
+        "log_dest file missing/log",
+    ] {
+        broker.configure(&format!("password_file passwords\nacl_file acl\n{lines}{fault}"));
+        broker.reload(REFUSED);
+        client.publish("t", "still allowed", 1);
+        broker.client("other").user("alice", "secret").connect().disconnect();
+    }
+}
+
+fn an_unchanged_bridge_stays_connected(program: Program) {
+    let hub = program.start("listener $PORT2 127.0.0.1\ncertfile $CERTS/server.crt\nkeyfile $CERTS/ec.key");
+    let link = Link::to(hub.ports[1].number);
+    let bridge = bridge_to(link.port) + "bridge_cafile $CERTS/ca.crt\nbridge_reload_type immediate\n";
+    let mut edge = program.start(&bridge);
+    hub.wait_for_bridge("edge", true);
+    let mut reader = reader(&hub, "up/#");
+    edge.configure(&format!("max_keepalive 500\n{bridge}"));
+    edge.reload(APPLIED);
+    edge.client("sensor").connect().publish("up/a", "after", 1);
+    assert_eq!(reader.receive().text(), "after");
+    assert_eq!(link.carried(), 1);
+}
+
+fn a_changed_bridge_keeps_its_queue(program: Program) {
+    let hub = guarded(program, &["site"], "topic #\nuser site\ntopic #", "");
+    let mut reader = reader(&hub, "up/#");
+    let login = |password| bridge_to(hub.port()) + "remote_username site\nremote_password " + password;
+    let mut edge = program.start(&login("outdated"));
+    edge.client("sensor").connect().publish_all("up/a", &numbers(0..500));
+    hub.wait_for_log("not authorised");
+
+    edge.configure(&login("outdated\nnotifications false"));
+    edge.reload(APPLIED);
+    edge.configure(&login("secret\ntopic"));
+    edge.reload(REFUSED);
+    edge.configure(&login("secret"));
+    edge.reload(APPLIED);
+    assert_eq!(reader.receive_texts(500), numbers(0..500));
+}
+
+fn bridges_come_and_go(program: Program) {
+    let hub = program.start("");
+    let mut edge = program.start(&bridge_to(hub.port()));
+    hub.wait_for_bridge("edge", true);
+    edge.configure(&block("successor", &format!("127.0.0.1:{}", hub.port())));
+    edge.reload(APPLIED);
+    hub.wait_for_bridge("successor", true);
+    hub.wait_for_bridge("edge", false);
+}
+
+fn install(broker: &Broker, name: &str, as_name: &str) {
+    fs::copy(format!("{CERTS}/{name}"), broker.path(as_name)).unwrap();
+}
+
+fn a_new_certificate_is_served_and_old_connections_stay(program: Program) {
+    let mut broker = program.prepare("certfile live.crt\nkeyfile $CERTS/ec.key");
+    install(&broker, "server.crt", "live.crt");
+    broker.start();
+    let (early, late) = (broker.client("early"), broker.client("late"));
+    let mut client = early.try_connect_over(secure(&early, "ca", None)).unwrap();
+    assert!(late.try_connect_over(secure(&late, "other-ca", None)).is_err());
+
+    install(&broker, "server-other-ca.crt", "live.crt");
+    broker.reload(APPLIED);
+    late.try_connect_over(secure(&late, "other-ca", None)).unwrap().ping();
+    client.ping();
+}
+
+fn a_newly_revoked_certificate_is_refused(program: Program) {
+    let lines = crate::tls::mutual("server");
+    let mut broker = program.start(&lines.replace("crlfile", "# crlfile"));
+    let login = broker.client("client");
+    let connect = || login.try_connect_over(secure(&login, "ca", Some("client-revoked")));
+    connect().unwrap().ping();
+    broker.configure(&lines);
+    broker.reload(APPLIED);
+    assert!(connect().is_err());
+    broker.wait_for_log("revoked");
+}
+
+fn the_log_is_reopened(program: Program) {
+    let broker = program.prepare("log_dest file log");
+    let mut process = Process::spawn(&mut broker.command(&["-c", "broker.conf"]));
+    let logged = |name, text| fs::read_to_string(broker.path(name)).is_ok_and(|log| log.contains(text));
+    eventually("the start", || logged("log", " running"));
+    fs::rename(broker.path("log"), broker.path("log.1")).unwrap();
+    process.signal(Signal::HUP);
+    eventually("a new log", || logged("log", APPLIED));
+    broker.client("newcomer").connect();
+    eventually("the next line", || logged("log", "newcomer"));
+    assert!(!logged("log.1", "newcomer"));
+}
