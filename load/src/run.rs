@@ -1,0 +1,188 @@
+//! The measuring loop.
+
+use std::collections::BTreeSet;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use hikyaku_core::codec::{Ack, AckKind, Packet, Publish, QoS, Reason};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+
+use crate::client::{Client, Dialler};
+use crate::workload::Shape;
+use crate::{Options, Result, process};
+
+/// The silence after which the messages that have not come count as missing.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+struct Publisher {
+    topics: Vec<String>,
+    published: u64,
+    delivered: u64,
+    unacknowledged: u64,
+}
+
+struct Load {
+    shape: Shape,
+    /// Publishers first.
+    clients: Vec<Client>,
+    publishers: Vec<Publisher>,
+    /// Clients that may have something to send.
+    busy: BTreeSet<usize>,
+    /// Starts with the publisher's number and the time.
+    payload: Vec<u8>,
+    started: Instant,
+    delivered: u64,
+    last_delivery: Duration,
+    latencies: Vec<Duration>,
+}
+
+/// Returns the figures as a line of JSON.
+pub fn run(options: &Options) -> Result<String> {
+    let (shape, dialler, mut clients) = (options.workload.shape(), Dialler::new(options)?, Vec::new());
+    let resident = process::resident_bytes(options.pid)?;
+    for n in 0..shape.publishers {
+        clients.push(dialler.connect(options.port, &format!("pub{n}"), false)?);
+    }
+    for n in 0..shape.subscribers {
+        let port = options.subscriber_port.unwrap_or(options.port);
+        let mut client = dialler.connect(port, &format!("sub{n}"), shape.is_persistent)?;
+        client.subscribe(&shape.filters(n, options.topics), shape.qos)?;
+        clients.push(client);
+    }
+    if shape.publishers == 0 {
+        std::thread::sleep(Duration::from_secs(1));
+        let growth = process::resident_bytes(options.pid)?.saturating_sub(resident);
+        return Ok(format!(r#"{{"bytes_per_connection":{}}}"#, growth / shape.subscribers as u64));
+    }
+    let publisher = |n| Publisher { topics: shape.topics(n, options.topics), ..Publisher::default() };
+    let mut load = Load {
+        clients,
+        publishers: (0..shape.publishers).map(publisher).collect(),
+        busy: (0..shape.publishers).collect(),
+        payload: vec![b'x'; shape.payload_len],
+        shape,
+        started: Instant::now(),
+        delivered: 0,
+        last_delivery: Duration::ZERO,
+        latencies: Vec::new(),
+    };
+    let cpu_before = process::cpu_time(options.pid)?;
+    load.drive(Duration::from_secs(options.seconds))?;
+    Ok(load.report(process::cpu_time(options.pid)?.saturating_sub(cpu_before)))
+}
+
+impl Load {
+    fn missing(&self) -> i64 {
+        let published: u64 = self.publishers.iter().map(|publisher| publisher.published).sum();
+        (published * self.shape.copies()) as i64 - self.delivered as i64
+    }
+
+    fn drive(&mut self, span: Duration) -> Result<()> {
+        let (mut poll, mut events, mut buffer) =
+            (Poll::new()?, Events::with_capacity(1024), vec![0; 256 << 10]);
+        for (n, client) in self.clients.iter().enumerate() {
+            client.socket.set_nonblocking(true)?;
+            poll.registry().register(
+                &mut SourceFd(&client.socket.as_raw_fd()),
+                Token(n),
+                Interest::READABLE,
+            )?;
+        }
+        loop {
+            let now = self.started.elapsed();
+            if now > span && (self.missing() <= 0 || now > self.last_delivery + PATIENCE) {
+                return Ok(());
+            }
+            for n in std::mem::take(&mut self.busy) {
+                if now <= span {
+                    self.fill_window(n, now);
+                }
+                if !self.clients[n].flush()? {
+                    self.busy.insert(n);
+                }
+            }
+            poll.poll(&mut events, Some(Duration::from_millis(if self.busy.is_empty() { 50 } else { 0 })))?;
+            events.iter().try_for_each(|event| self.read(event.token().0, &mut buffer))?;
+        }
+    }
+
+    fn fill_window(&mut self, n: usize, now: Duration) {
+        let (Some(publisher), client, shape) =
+            (self.publishers.get_mut(n), &mut self.clients[n], &self.shape)
+        else {
+            return;
+        };
+        self.payload[..4].copy_from_slice(&(n as u32).to_le_bytes());
+        self.payload[4..12].copy_from_slice(&(now.as_nanos() as u64).to_le_bytes());
+        while publisher.published.saturating_sub(publisher.delivered / shape.copies()) < shape.window
+            && publisher.unacknowledged < client.receive_maximum.min(shape.window)
+        {
+            let topic = publisher.topics[publisher.published as usize % publisher.topics.len()].as_bytes();
+            let packet_id = (publisher.published % u64::from(u16::MAX)) as u16 + 1;
+            let publish =
+                Publish { topic, payload: &self.payload, qos: shape.qos, packet_id, ..Publish::default() };
+            Packet::Publish(publish).encode(client.version, &mut client.unsent);
+            publisher.published += 1;
+            publisher.unacknowledged += u64::from(shape.qos > QoS::AtMostOnce);
+        }
+    }
+
+    fn read(&mut self, n: usize, buffer: &mut [u8]) -> Result<()> {
+        let (version, now, mut last_source) = (self.clients[n].version, self.started.elapsed(), n);
+        self.busy.insert(n);
+        self.clients[n].read(buffer, |packet, out| {
+            let mut answer = |kind, packet_id| {
+                Packet::Ack(Ack { kind, packet_id, reason: Reason::SUCCESS }).encode(version, out)
+            };
+            match packet {
+                Packet::Publish(Publish { qos, packet_id, payload, .. }) => {
+                    let source =
+                        u32::from_le_bytes(payload.get(..4).ok_or("a stranger's message")?.try_into()?)
+                            as usize;
+                    self.publishers.get_mut(source).ok_or("a stranger's message")?.delivered += 1;
+                    if std::mem::replace(&mut last_source, source) != source {
+                        self.busy.insert(source);
+                    }
+                    (self.delivered, self.last_delivery) = (self.delivered + 1, now);
+                    if self.delivered.is_multiple_of(16) {
+                        let sent =
+                            u64::from_le_bytes(payload.get(4..12).ok_or("a stranger's message")?.try_into()?);
+                        self.latencies.push(now.saturating_sub(Duration::from_nanos(sent)));
+                    }
+                    match qos {
+                        QoS::AtMostOnce => {}
+                        QoS::AtLeastOnce => answer(AckKind::PubAck, packet_id),
+                        QoS::ExactlyOnce => answer(AckKind::PubRec, packet_id),
+                    }
+                }
+                Packet::Ack(Ack { kind, packet_id, reason }) if !reason.is_error() => match kind {
+                    AckKind::PubRec => answer(AckKind::PubRel, packet_id),
+                    AckKind::PubRel => answer(AckKind::PubComp, packet_id),
+                    AckKind::PubAck | AckKind::PubComp => {
+                        self.publishers.get_mut(n).ok_or("a stray answer")?.unacknowledged -= 1
+                    }
+                },
+                other => return Err(format!("the broker sent {other:?}").into()),
+            }
+            Ok(())
+        })
+    }
+
+    fn report(mut self, cpu: Duration) -> String {
+        self.latencies.sort_unstable();
+        let percentile = |p: usize| {
+            self.latencies.get(self.latencies.len() * p / 100).map_or(0.0, |time| time.as_secs_f64() * 1e6)
+        };
+        let rate = |time: Duration| self.delivered as f64 / time.as_secs_f64().max(1e-9);
+        format!(
+            r#"{{"per_cpu_second":{:.0},"per_second":{:.0},"p50_us":{:.1},"p99_us":{:.1},"missing":{}}}"#,
+            rate(cpu),
+            rate(self.last_delivery),
+            percentile(50),
+            percentile(99),
+            self.missing(),
+        )
+    }
+}

@@ -1,0 +1,111 @@
+use hikyaku_core::codec::QoS;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Workload {
+    /// 50 publishers, each with a subscriber of its own
+    StreamQ0,
+    /// The same at QoS 1
+    StreamQ1,
+    /// The same at QoS 2
+    StreamQ2,
+    /// 5 publishers, and 500 subscribers that get everything
+    FanoutQ0,
+    /// 100 publishers, and a group of 10
+    GroupQ1,
+    /// stream-q0 beside 100,000 filters that match nothing
+    Wildcards,
+    /// 10 pairs, with payloads of 16 KiB
+    #[value(name = "large-16k")]
+    Large,
+    /// 2,000 pairs, each with one message at a time
+    SparseQ1,
+    /// stream-q1 with persistent subscribers
+    DurableQ1,
+    /// 10 pairs, for use with --subscriber-port
+    BridgeQ1,
+    /// One pair, with one message at a time
+    Latency,
+    /// The memory of 15,000 subscribers that get nothing
+    Idle,
+}
+
+/// Who subscribes to what.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Audience {
+    Pairs,
+    Everybody,
+    Group,
+}
+
+pub struct Shape {
+    pub audience: Audience,
+    pub publishers: usize,
+    pub subscribers: usize,
+    pub qos: QoS,
+    /// Undelivered messages of one publisher.
+    pub window: u64,
+    pub payload_len: usize,
+    pub idle_filters: usize,
+    pub is_persistent: bool,
+}
+
+impl Workload {
+    pub fn shape(self) -> Shape {
+        use QoS::{AtLeastOnce, AtMostOnce, ExactlyOnce};
+        let pairs = |count, qos, window| Shape {
+            audience: Audience::Pairs,
+            publishers: count,
+            subscribers: count,
+            qos,
+            window,
+            payload_len: 64,
+            idle_filters: 0,
+            is_persistent: false,
+        };
+        match self {
+            Self::StreamQ0 => pairs(50, AtMostOnce, 200),
+            Self::StreamQ1 => pairs(50, AtLeastOnce, 100),
+            Self::StreamQ2 => pairs(50, ExactlyOnce, 100),
+            Self::FanoutQ0 => {
+                Shape { audience: Audience::Everybody, subscribers: 500, ..pairs(5, AtMostOnce, 20) }
+            }
+            Self::GroupQ1 => {
+                Shape { audience: Audience::Group, subscribers: 10, ..pairs(100, AtLeastOnce, 20) }
+            }
+            Self::Wildcards => Shape { idle_filters: 100_000, ..pairs(50, AtMostOnce, 200) },
+            Self::Large => Shape { payload_len: 16 << 10, ..pairs(10, AtMostOnce, 16) },
+            Self::SparseQ1 => pairs(2000, AtLeastOnce, 1),
+            Self::DurableQ1 => Shape { is_persistent: true, ..pairs(50, AtLeastOnce, 100) },
+            Self::BridgeQ1 => pairs(10, AtLeastOnce, 100),
+            Self::Latency => pairs(1, AtMostOnce, 1),
+            Self::Idle => Shape { publishers: 0, ..pairs(15_000, AtMostOnce, 1) },
+        }
+    }
+}
+
+impl Shape {
+    /// Deliveries that one message makes.
+    pub fn copies(&self) -> u64 {
+        if self.audience == Audience::Everybody { self.subscribers as u64 } else { 1 }
+    }
+
+    /// A publisher's share of `distinct` topics, and at least one.
+    pub fn topics(&self, publisher: usize, distinct: usize) -> Vec<String> {
+        let name = |leaf: &str| format!("site/{}/device/{publisher}/{leaf}", publisher % 10);
+        match distinct / self.publishers.max(1) {
+            0 | 1 => vec![name("reading")],
+            share => (0..share).map(|n| name(&format!("r{n}"))).collect(),
+        }
+    }
+
+    pub fn filters(&self, subscriber: usize, distinct: usize) -> Vec<String> {
+        let idle = (0..self.idle_filters / self.subscribers)
+            .map(|n| format!("site/+/device/{subscriber}/other{n}/#"));
+        let live = match self.audience {
+            Audience::Pairs => self.topics(subscriber, distinct),
+            Audience::Everybody => vec!["site/+/device/+/+".into()],
+            Audience::Group => vec!["$share/workers/site/#".into()],
+        };
+        idle.chain(live).collect()
+    }
+}
