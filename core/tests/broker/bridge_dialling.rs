@@ -1,0 +1,288 @@
+//! When a bridge dials, whom, and when it hangs up.
+
+use crate::harness::*;
+
+fn near(configure: impl FnOnce(&mut Bridge)) -> Hub {
+    Hub::new(|config| configure(bridge(config, &["t out 1"])))
+}
+
+fn lazy(configure: impl FnOnce(&mut Bridge)) -> Hub {
+    near(|bridge| {
+        (bridge.start_type, bridge.threshold, bridge.idle_timeout) = (StartType::Lazy, 3, secs(200));
+        configure(bridge);
+    })
+}
+
+/// Fails the link, and gives the next dial with the milliseconds until it came.
+fn redial(hub: &Hub, far: &Peer) -> (Peer, u64) {
+    far.vanish();
+    let lost = hub.now();
+    (hub.call(), hub.now() - lost)
+}
+
+/// A bridge that has failed over from `far` to `spare`.
+fn on_the_spare(round_robin: bool) -> (Hub, Peer) {
+    let hub = near(|bridge| {
+        (bridge.addresses, bridge.round_robin) = (vec![address("far"), address("spare")], round_robin)
+    });
+    hub.call().vanish();
+    let spare = hub.answer();
+    spare.drain();
+    assert_eq!(spare.host(), "spare");
+    (hub, spare)
+}
+
+#[test]
+fn a_fixed_delay_follows_every_failure_and_moves_to_the_next_address() {
+    let hub = near(|bridge| {
+        (bridge.addresses, bridge.restart_timeout) =
+            (list(["a", "b", "c"].map(address)), Restart::fixed(secs(30)));
+    });
+    hub.answer().vanish();
+    (0..4).for_each(|_| hub.call().vanish());
+    assert_eq!(
+        hub.dials(),
+        list((0..5).map(|dial| (dial as u64 * 30_000, ["a", "b", "c"][dial % 3].into())))
+    );
+}
+
+#[test]
+fn the_delay_grows_at_random_to_its_cap_and_a_stable_link_resets_it() {
+    let hub =
+        near(|bridge| bridge.restart_timeout = Restart { base: secs(2), cap: secs(60), stable: secs(20) });
+    let (mut far, mut delays) = (hub.call(), vec![2000]);
+    for attempt in 0..60 {
+        let delay;
+        (far, delay) = redial(&hub, &if attempt < 30 { far } else { far.welcome(false, &[]) });
+        assert!((2000..=(3 * delays[attempt]).min(60_000)).contains(&delay), "{delay} after {delays:?}");
+        delays.push(delay);
+    }
+    assert!(delays[..30].contains(&60_000) && delays[31..].iter().any(|&delay| delay > 6000), "{delays:?}");
+    let far = far.welcome(false, &[]);
+    far.drain();
+    hub.wait(20);
+    assert_eq!(redial(&hub, &far).1, 2000);
+}
+
+#[test]
+fn a_once_bridge_does_not_come_back_but_still_queues() {
+    for attempt in [Hub::call, Hub::answer] {
+        let hub = near(|bridge| bridge.start_type = StartType::Once);
+        attempt(&hub).vanish();
+        hub.publish(msg("t", 1));
+        hub.wait(DAY);
+        assert_eq!(hub.dials().len(), 1);
+        hub.stop_and_start();
+        assert_eq!(hub.answer().drain().numbers(), [1]);
+    }
+}
+
+#[test]
+fn a_dial_or_handshake_that_hangs_holds_up_nobody_and_is_given_up() {
+    for is_picked_up in [false, true] {
+        let far = Hub::far(|_| {});
+        let reader = far.subscriber("t", 1);
+        let hub = far.beside("near", |config| {
+            let stuck = bridge(config, &["t out 1"]);
+            (stuck.name, stuck.local_clientid, stuck.addresses) =
+                ("stuck".into(), "stuck".into(), vec![address("void")]);
+            bridge(config, &["t out 1"]);
+        });
+        let void = hub.call();
+        is_picked_up.then(|| void.pick_up());
+        hub.wait(20);
+        hub.publish(msg("t", 1));
+        assert_eq!((reader.drain().len(), void.is_closed()), (1, false));
+        hub.wait(101);
+        assert!(void.is_closed());
+    }
+}
+
+#[test]
+fn a_quiet_link_is_pinged_at_the_far_sides_interval_if_it_names_one() {
+    for (limits, pings) in [(&[][..], 2), (&[(SERVER_KEEP_ALIVE, 10)], 12)] {
+        let hub = near(|bridge| bridge.protocol_version = Some(V5));
+        let far = hub.call().welcome(false, limits);
+        far.drain();
+        hub.wait(125);
+        assert_eq!(far.packets(), vec![Packet::PingReq; pings]);
+    }
+}
+
+#[test]
+fn a_link_that_only_receives_is_still_pinged() {
+    let hub = near(|bridge| bridge.keepalive_interval = 10);
+    let far = hub.answer();
+    far.drain();
+    for _ in 0..4 {
+        hub.wait(3);
+        far.publish(msg("down", 1).qos(0));
+    }
+    assert_eq!(far.packets(), [Packet::PingReq]);
+}
+
+#[test]
+fn a_link_is_lost_when_a_ping_goes_unanswered() {
+    let hub = near(|bridge| bridge.keepalive_interval = 10);
+    let far = hub.answer();
+    far.drain();
+    far.stall();
+    hub.wait(19);
+    assert!(!far.is_closed());
+    hub.wait(7);
+    assert!(far.is_closed());
+}
+
+#[test]
+fn a_link_is_lost_when_pings_are_answered_but_messages_are_not() {
+    let hub = near(|bridge| bridge.keepalive_interval = 10);
+    let far = hub.answer();
+    far.drain();
+    hub.wait(100);
+    hub.publish_numbers("t", 0..3);
+    for message in &far.take()[..2] {
+        hub.wait(9);
+        far.ack(message);
+    }
+    assert!(!far.is_closed());
+    hub.wait(21);
+    assert!(far.is_closed());
+    assert_eq!(hub.answer_again().drain().numbers(), [2]);
+}
+
+#[test]
+fn a_lazy_bridge_dials_at_its_threshold_and_hangs_up_when_idle() {
+    let hub = lazy(|bridge| bridge.cleansession = true);
+    for round in 0..2 {
+        hub.publish_all([msg("t", 0).qos(0), msg("t", 1)]);
+        hub.wait(DAY);
+        assert_eq!(hub.dials().len(), round);
+        hub.publish(msg("t", 2));
+        assert_eq!(hub.dials().len(), round + 1);
+        let far = hub.answer();
+        assert_eq!(far.drain().numbers(), [0, 1, 2]);
+        hub.wait(150);
+        far.publish(msg("down", 1).qos(0));
+        hub.wait(199);
+        assert!(!far.is_closed(), "a message is activity");
+        hub.wait(2);
+        assert!(far.is_closed(), "a ping is not");
+    }
+}
+
+#[test]
+fn a_lazy_bridge_retries_and_wakes_on_a_stored_backlog() {
+    let hub = lazy(|_| {});
+    hub.publish_numbers("t", 0..3);
+    assert_eq!(redial(&hub, &hub.call()).1, 5000);
+    hub.crash_and_start();
+    assert_eq!(hub.answer().drain().numbers(), [0, 1, 2]);
+}
+
+#[test]
+fn a_lazy_bridge_that_is_full_dials_below_its_threshold() {
+    for queue_full in [WhenFull::Refuse, WhenFull::DropOldest] {
+        let hub = lazy(|bridge| {
+            (bridge.threshold, bridge.max_queued_bytes, bridge.queue_full) = (100, Some(5000), queue_full)
+        });
+        hub.offer_all(bulk("t", 10, KIB));
+        hub.call().vanish();
+        let far = hub.answer();
+        assert_eq!(far.drain().len(), 4);
+        hub.publish(msg("t", 1).padded(KIB));
+        assert_eq!(far.drain().len(), 1);
+    }
+}
+
+#[test]
+fn an_idle_lazy_bridge_leaves_its_state_at_0_on_both_sides() {
+    let far = Hub::far(|_| {});
+    let near = far.beside("near", |config| {
+        let bridge = bridge(config, &["t out 1"]);
+        (bridge.start_type, bridge.threshold, bridge.notifications) = (StartType::Lazy, 1, true);
+    });
+    let states =
+        || [&near, &far].map(|hub| hub.retained("$SYS/broker/connection/+/state").payloads().concat());
+    near.publish(msg("t", 1));
+    assert_eq!(states(), ["1", "1"]);
+    near.wait(61);
+    assert_eq!(states(), ["0", "0"]);
+}
+
+#[test]
+fn round_robin_stays_with_the_address_that_works() {
+    let (hub, spare) = on_the_spare(true);
+    hub.wait(3600);
+    assert_eq!((hub.dials().len(), spare.is_closed()), (2, false));
+}
+
+#[test]
+fn the_spare_is_kept_until_the_primary_accepts_the_session() {
+    let (hub, spare) = on_the_spare(false);
+    let failures: [fn(&Peer); 3] =
+        [Peer::vanish, |_| {}, |probe| probe.send_connack(false, Reason::SERVER_UNAVAILABLE, &[])];
+    for fail in failures {
+        let probe = hub.call();
+        assert_eq!((&probe.host()[..], probe.pick_up().client_id), ("far", "edge"));
+        fail(&probe);
+        hub.publish(msg("t", 1));
+        assert_eq!(spare.drain().len(), 1);
+    }
+    let primary = hub.answer();
+    hub.publish(msg("t", 2));
+    assert_eq!((primary.drain().numbers(), spare.take(), spare.is_closed()), (vec![2], vec![], true));
+}
+
+#[test]
+fn what_is_in_flight_on_the_spare_is_settled_before_it_is_left() {
+    let (hub, spare) = on_the_spare(false);
+    hub.publish_numbers("t", 0..3);
+    let primary = hub.answer();
+    hub.publish_numbers("t", 3..6);
+    assert_eq!(spare.drain().numbers(), [0, 1, 2]);
+    assert_eq!((primary.drain().numbers(), spare.is_closed()), (vec![3, 4, 5], true));
+}
+
+#[test]
+fn a_takeover_within_a_cluster_is_not_a_failure() {
+    for is_taken_over_first in [true, false] {
+        let (hub, spare) = on_the_spare(false);
+        hub.publish_numbers("t", 0..3);
+        let primary = hub.call();
+        primary.pick_up();
+        is_taken_over_first.then(|| spare.vanish());
+        primary.send_connack(true, Reason::SUCCESS, &[]);
+        spare.vanish();
+        assert_eq!(primary.drain().numbers(), [0, 1, 2]);
+        hub.wait(600);
+        assert_eq!((hub.dials().len(), primary.is_closed()), (3, false));
+    }
+}
+
+#[test]
+fn what_the_primary_sends_while_the_spare_settles_is_not_lost() {
+    let (hub, spare) = on_the_spare(false);
+    let reader = hub.subscriber("down", 1);
+    hub.publish(msg("t", 1));
+    let primary = hub.answer_again();
+    let id = primary.send_publish(msg("down", 2));
+    spare.drain();
+    primary.drain();
+    assert_eq!((reader.drain().numbers(), primary.packets()), (vec![2], vec![ack(PubAck, id)]));
+}
+
+#[test]
+fn failing_back_leaves_the_state_true_everywhere() {
+    let (primary, state) = (Hub::far(|_| {}), "$SYS/broker/connection/+/state");
+    let spare = primary.beside("spare", |_| {});
+    primary.cut("far");
+    let near = primary.beside("near", |config| {
+        let bridge = bridge(config, &["t out 1"]);
+        (bridge.addresses, bridge.notifications) = (vec![address("far"), address("spare")], true);
+    });
+    let states = || [&near, &primary, &spare].map(|hub| hub.retained(state).payloads().concat());
+    near.wait(30);
+    assert_eq!(states(), ["1", "", "1"]);
+    near.mend("far");
+    assert_eq!(states(), ["1", "1", "0"]);
+}

@@ -1,0 +1,279 @@
+//! What a bridge says when its link comes up: CONNECT, subscriptions and its state.
+
+use hikyaku_core::codec::{Connect, Will};
+
+use crate::harness::*;
+
+const STATE: &str = "$SYS/broker/connection/edge/state";
+
+fn near(rules: &[&str], configure: impl FnOnce(&mut Bridge)) -> Hub {
+    Hub::new(|config| configure(bridge(config, rules)))
+}
+
+/// Refuses the next CONNECT, and gives its protocol level.
+fn refuse(hub: &Hub, reason: Reason) -> u8 {
+    let far = hub.call();
+    let connect = far.pick_up();
+    far.send_connack(false, reason, &[]);
+    assert!(far.is_closed());
+    level(connect)
+}
+
+/// Hangs up on the next CONNECT, and gives its protocol level.
+fn hang_up(hub: &Hub) -> u8 {
+    let far = hub.call();
+    let connect = far.pick_up();
+    far.vanish();
+    level(connect)
+}
+
+fn level(connect: Connect<'_>) -> u8 {
+    connect.version as u8 | u8::from(connect.bridge) << 7
+}
+
+#[test]
+fn the_default_connect_is_mosquittos() {
+    let hub = near(&["t"], |bridge| bridge.notifications = true);
+    let will = Will {
+        topic: STATE.as_bytes(),
+        payload: b"0",
+        qos: QoS::AtLeastOnce,
+        retain: true,
+        ..Will::default()
+    };
+    let connect = hub.call().pick_up();
+    assert_eq!(
+        (level(connect), connect.keep_alive, connect.clean, connect.client_id),
+        (0x84, 60, false, "edge")
+    );
+    assert_eq!((connect.will, connect.username, connect.password), (Some(will), None, None));
+}
+
+#[test]
+fn every_connect_setting_reaches_the_wire() {
+    let hub = near(&["t"], |bridge| {
+        (bridge.protocol_version, bridge.try_private, bridge.cleansession) = (Some(V31), false, true);
+        (bridge.keepalive_interval, bridge.remote_clientid) = (7, "edge-7".into());
+        (bridge.remote_username, bridge.remote_password) =
+            (Some("gate".into()), Some(Secret::new("open sesame")));
+    });
+    let connect = hub.call().pick_up();
+    assert_eq!(
+        (level(connect), connect.keep_alive, connect.clean, connect.client_id),
+        (3, 7, true, "edge-7")
+    );
+    assert_eq!(
+        (connect.will, connect.username, connect.password),
+        (None, Some("gate"), Some(&b"open sesame"[..]))
+    );
+}
+
+#[test]
+fn mqtt_5_asks_the_far_side_to_keep_the_session() {
+    let asked = |configure: fn(&mut Bridge)| {
+        let hub = near(&["t"], |bridge| {
+            bridge.protocol_version = Some(V5);
+            configure(bridge);
+        });
+        let connect = hub.call().pick_up();
+        assert_eq!(level(connect), 5);
+        [SESSION_EXPIRY, RECEIVE_MAXIMUM, TOPIC_ALIAS_MAXIMUM]
+            .map(|id| connect.properties.number(id).unwrap_or(0))
+    };
+    assert_eq!(asked(|_| {}), [u32::MAX, 1024, 10]);
+    assert_eq!(asked(|bridge| (bridge.cleansession, bridge.max_topic_alias) = (true, 0)), [0, 1024, 0]);
+    assert_eq!(
+        asked(|bridge| (bridge.session_expiry_interval, bridge.receive_maximum) = (Some(90), Some(3))),
+        [90, 3, 10]
+    );
+}
+
+#[test]
+fn with_no_version_set_it_falls_back_to_3_1_and_starts_again_after_a_good_link() {
+    let hub = near(&["t"], |_| {});
+    assert_eq!([(); 3].map(|()| refuse(&hub, Reason::UNSUPPORTED_VERSION)), [0x84, 4, 0x83]);
+    let far = hub.call();
+    assert_eq!(level(far.pick_up()), 3);
+    far.send_connack(false, Reason::SUCCESS, &[]);
+    far.vanish();
+    assert_eq!([(); 2].map(|()| refuse(&hub, Reason::NOT_AUTHORIZED)), [0x84; 2]);
+    assert!(hub.logged(&["up", "not authorised"]) > 0);
+}
+
+#[test]
+fn the_fallback_is_kept_for_each_address() {
+    let hub = near(&["t"], |bridge| bridge.addresses.push(address("spare")));
+    let reasons = [Reason::UNSUPPORTED_VERSION, Reason::SERVER_UNAVAILABLE].repeat(2);
+    assert_eq!(list(reasons.into_iter().map(|reason| refuse(&hub, reason))), [0x84, 0x84, 4, 0x84]);
+}
+
+#[test]
+fn a_version_that_is_set_only_loses_the_bridge_bit() {
+    let hub = near(&["t"], |bridge| bridge.protocol_version = Some(V311));
+    let levels = [(); 4].map(|()| refuse(&hub, Reason::UNSUPPORTED_VERSION));
+    assert!(levels[..2] == [0x84, 4] && levels.iter().all(|level| level & 0x7F == 4), "{levels:?}");
+}
+
+#[test]
+fn mqtt_5_falls_back_when_an_mqtt_3_broker_answers() {
+    let hub = near(&["t"], |bridge| bridge.protocol_version = Some(V5));
+    let far = hub.call();
+    far.pick_up();
+    far.send_bytes(b"\x20\x02\0\x01");
+    assert_eq!(hang_up(&hub), 0x84);
+}
+
+#[test]
+fn repeated_hang_ups_try_without_the_bridge_bit_unless_that_could_loop() {
+    for (rules, tries_without) in
+        [(&["a/# out", "b/# in"][..], true), (&["a/# out", "+/b in"], false), (&["t both"], false)]
+    {
+        let hub = near(rules, |_| {});
+        let levels = [(); 8].map(|()| hang_up(&hub));
+        assert_eq!((&levels[..2], levels.contains(&4)), (&[0x84; 2][..], tries_without), "{rules:?}");
+        assert!(hub.logged(&["try_private"]) > 0, "the log lists the usual causes");
+    }
+}
+
+#[test]
+fn a_refusal_of_the_will_teaches_the_next_connect() {
+    let hub = near(&["t"], |bridge| (bridge.protocol_version, bridge.notifications) = (Some(V5), true));
+    for reason in [Reason::RETAIN_NOT_SUPPORTED, Reason::QOS_NOT_SUPPORTED, Reason::QOS_NOT_SUPPORTED] {
+        refuse(&hub, reason);
+    }
+    let will = hub.call().pick_up().will.unwrap();
+    assert_eq!((will.retain, will.qos), (false, QoS::AtMostOnce));
+}
+
+#[test]
+fn each_rule_gets_its_own_subscribe_or_unsubscribe_on_every_link() {
+    let rules = [r#"a out 1 "" R/"#, r#"b/# in 1 "" R/"#, "c both 2"];
+    let hub = near(&rules, |_| {});
+    for is_present in [false, true] {
+        let far = hub.call().welcome(is_present, &[]);
+        assert_eq!(far.requests(), ["-R/a", "+R/b/# 0x01", "+c 0x02"]);
+        far.vanish();
+    }
+    let hub = near(&rules, |bridge| bridge.attempt_unsubscribe = false);
+    assert_eq!(hub.answer().requests(), ["+R/b/# 0x01", "+c 0x02"]);
+}
+
+#[test]
+fn an_out_rule_does_not_unsubscribe_what_an_in_rule_needs() {
+    let requests = near(&["t in 1", "t out 1"], |_| {}).answer().requests();
+    assert_eq!(requests.last().unwrap(), "+t 0x01");
+}
+
+#[test]
+fn mqtt_5_subscribes_with_no_local_except_to_a_group() {
+    let hub = near(&["a in 2", "$share/g/b in 1"], |bridge| bridge.protocol_version = Some(V5));
+    assert_eq!(hub.call().welcome(false, &[(MAXIMUM_QOS, 1)]).requests(), ["+a 0x0d", "+$share/g/b 0x09"]);
+}
+
+#[test]
+fn a_refused_subscription_is_logged() {
+    let hub = near(&["secret/# in 1"], |bridge| bridge.protocol_version = Some(V5));
+    let far = hub.answer();
+    let [Packet::Subscribe(id, ..)] = far.packets()[..] else { panic!("no SUBSCRIBE") };
+    far.send(Packet::SubAck(id, &[0x87]));
+    assert_eq!((hub.logged(&["secret/#", "not authorised"]), far.is_closed()), (1, false));
+}
+
+#[test]
+fn a_hang_up_is_logged_with_the_last_packet_sent() {
+    let hub = near(&["t out 1"], |_| {});
+    hub.answer().vanish();
+    assert_eq!(hub.logged(&["up", "connection reset", "UNSUBSCRIBE"]), 1);
+    let far = hub.answer();
+    hub.publish(msg("t", 1));
+    far.vanish();
+    assert_eq!(hub.logged(&["up", "connection reset", "PUBLISH"]), 1);
+}
+
+#[test]
+fn the_state_is_true_on_both_sides_however_the_link_breaks() {
+    let far = Hub::far(|_| {});
+    let near = far.beside("near", |config| bridge(config, &["# out 1"]).notifications = true);
+    let watchers = [&near, &far].map(|hub| hub.subscriber(STATE, 1));
+    let heard = || watchers.each_ref().map(|watcher| watcher.drain().payloads().concat());
+    assert_eq!(heard(), ["1", "1"]);
+    for fail in [Hub::cut, Hub::freeze] {
+        fail(&near, "far");
+        near.publish_numbers("t", 0..500);
+        near.wait(125);
+        assert!(heard().iter().all(|states| states.starts_with('0') && !states.contains('1')));
+        near.mend("far");
+        assert_eq!(heard(), ["1", "1"]);
+    }
+    near.stop();
+    assert_eq!(far.retained(STATE).payloads(), ["0"]);
+}
+
+#[test]
+fn the_state_is_never_replayed_from_a_backlog() {
+    let hub = near(&["link/# out 1"], |bridge| {
+        (bridge.notifications, bridge.notification_topic) = (true, Some("link/state".into()));
+    });
+    assert_eq!(hub.retained("link/state").lines(), ["link/state=0 q1 retain"]);
+    hub.call().vanish();
+    hub.answer().vanish();
+    hub.crash_and_start();
+    assert_eq!(hub.retained("link/state").payloads(), ["0"]);
+    assert_eq!(hub.answer().drain().lines(), ["link/state=1 q1 retain"]);
+}
+
+#[test]
+fn the_state_can_stay_local_or_be_switched_off() {
+    for (notifications, wanted) in [(true, &["1"][..]), (false, &[])] {
+        let hub = near(&["t"], |bridge| {
+            (bridge.notifications, bridge.notifications_local_only) = (notifications, true)
+        });
+        let far = hub.call();
+        assert_eq!(far.pick_up().will, None);
+        far.send_connack(false, Reason::SUCCESS, &[]);
+        assert_eq!(far.drain(), []);
+        assert_eq!(hub.retained(STATE).payloads(), wanted);
+    }
+}
+
+#[test]
+fn the_retain_flag_can_be_kept_off_the_link() {
+    let hub = near(&["t out 1"], |bridge| (bridge.notifications, bridge.outgoing_retain) = (true, false));
+    hub.publish(msg("t", 1).retained());
+    let far = hub.call();
+    assert!(!far.pick_up().will.unwrap().retain);
+    far.send_connack(false, Reason::SUCCESS, &[]);
+    assert_eq!(far.drain().lines(), [&format!("{STATE}=1 q1"), "t=1 q1"]);
+}
+
+#[test]
+fn a_far_side_that_talks_nonsense_only_loses_its_link() {
+    let hub = near(&["t both 1"], |_| {});
+    let (reader, connack) = (hub.subscriber("t", 0), &b"\x20\x02\0\0"[..]);
+    let nonsense = [
+        b"\x30\x03\0\x01t".to_vec(),
+        b"HTTP/1.1 400".to_vec(),
+        connack.repeat(2),
+        [connack, b"\x82\x06\0\x01\0\x01#\0"].concat(),
+    ];
+    for bytes in nonsense {
+        let far = hub.call();
+        far.pick_up();
+        far.send_bytes(&bytes);
+        hub.wait(61);
+        assert!(far.is_closed(), "{bytes:02x?}");
+    }
+    reader.expect_nothing();
+}
+
+#[test]
+fn bytes_that_come_before_the_dial_is_reported_do_no_harm() {
+    let hub = near(&["t out 1"], |_| {});
+    let far = hub.call();
+    far.send_bytes(b"\xd0\0\xd0\0");
+    if !far.is_closed() {
+        far.pick_up();
+        far.send_bytes(b"\xd0\0");
+    }
+    assert!(far.is_closed());
+}

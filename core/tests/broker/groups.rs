@@ -1,0 +1,376 @@
+//! Shared subscriptions: who gets a message, and what happens when a member fails.
+
+use std::collections::BTreeMap;
+
+use crate::harness::*;
+
+fn member(hub: &Hub, login: Hello) -> Peer {
+    hub.connect(login).subscribe(JOBS, 1)
+}
+
+fn members<const N: usize>(hub: &Hub) -> [Peer; N] {
+    [(); N].map(|()| hub.subscriber(JOBS, 1))
+}
+
+#[test]
+fn members_of_every_version_take_turns() {
+    for qos in 0..=2 {
+        let hub = Hub::default();
+        let workers = VERSIONS
+            .map(|version| hub.connect(hello(&format!("{version:?}")).version(version)).subscribe(JOBS, 2));
+        hub.publish_all((0..30).map(|number| msg("jobs/a", number).qos(qos)));
+        let shares = sorted(list(workers.iter().map(|worker| worker.drain().numbers())));
+        assert_eq!(shares, [0, 1, 2].map(|first| list((first..30).step_by(3))));
+    }
+}
+
+#[test]
+fn turns_stay_even_when_every_publisher_sends_one() {
+    let hub = Hub::default();
+    let (workers, mut counts) = (members::<3>(&hub), [0; 3]);
+    for number in 0..90 {
+        hub.publish(msg("jobs/a", number));
+        workers.iter().zip(&mut counts).for_each(|(worker, count)| *count += worker.drain().len());
+    }
+    assert_eq!(counts, [30; 3]);
+}
+
+#[test]
+fn each_group_and_each_plain_subscriber_gets_its_own_copy() {
+    let hub = Hub::default();
+    let plain = hub.subscriber("jobs/#", 1);
+    let pairs = [JOBS, "$share/g/jobs/a", "$share/h/jobs/#"]
+        .map(|filter| [(); 2].map(|()| hub.subscriber(filter, 1)));
+    let both =
+        hub.subscriber("jobs/a", 1).subscribe("$share/own/jobs/a", 1).subscribe("$share/own/jobs/a", 1);
+    hub.publish_numbers("jobs/a", 0..10);
+    assert_eq!(pairs.map(|pair| pair.map(|worker| worker.drain().len())), [[5; 2]; 3]);
+    assert_eq!((plain.drain().len(), both.drain().len()), (10, 20));
+}
+
+#[test]
+fn each_member_gets_the_qos_that_it_was_granted() {
+    let hub = Hub::default();
+    let workers = [0, 1, 2].map(|qos| hub.subscriber(JOBS, qos));
+    hub.publish_all((0..3).map(|number| msg("jobs/a", number).qos(2)));
+    assert_eq!(workers.map(|worker| worker.one().qos), [0, 1, 2]);
+}
+
+#[test]
+fn the_rest_take_over_from_members_that_go() {
+    let hub = Hub::default();
+    hub.absentee("away", JOBS, 1);
+    let [stays, crashes, leaves, resigns] = members(&hub);
+    crashes.vanish();
+    leaves.leave();
+    resigns.unsubscribe(&[JOBS]);
+    hub.publish_numbers("jobs/a", 0..100);
+    assert_eq!(stays.drain().numbers(), list(0..100));
+    hub.resume("away").expect_nothing();
+    resigns.expect_nothing();
+}
+
+#[test]
+fn qos_0_is_neither_kept_nor_retried() {
+    let hub = Hub::new(declare_jobs);
+    hub.publish(msg("jobs/a", 0).qos(0));
+    let [failing] = members(&hub);
+    hub.publish(msg("jobs/a", 1).qos(0));
+    let [other] = members(&hub);
+    failing.vanish();
+    assert_eq!((failing.take().numbers(), other.take()), (vec![1], vec![]));
+}
+
+#[test]
+fn qos_0_passes_over_a_member_that_has_no_room() {
+    let hub = Hub::new(|config| config.limits.max_qos0_bytes = 100 * KIB);
+    let [stalled, prompt] = members(&hub);
+    stalled.stall();
+    hub.publish_all(bulk("jobs/a", 2000, KIB).map(|message| message.qos(0)));
+    stalled.unstall();
+    let (few, many) = (stalled.take().len(), prompt.take().len());
+    assert!(few < 700 && few + many == 2000, "{few} and {many}");
+}
+
+#[test]
+fn unacknowledged_messages_move_to_another_member_with_its_identifier() {
+    for login in [hello("failing"), hello("failing").persistent()] {
+        let hub = Hub::default();
+        let failing = hub.connect(login.clone()).subscribe_as(1, JOBS, 1);
+        hub.publish_numbers("jobs/a", 0..5);
+        let other = hub.client().subscribe_as(2, JOBS, 1);
+        failing.vanish();
+        for (messages, identifier) in [(failing.take(), 1), (other.drain(), 2)] {
+            assert_eq!(messages.numbers(), list(0..5));
+            assert!(messages.iter().all(|message| message.property(SUBSCRIPTION_ID) == Some(identifier)));
+        }
+        hub.connect(login).expect_nothing();
+    }
+}
+
+#[test]
+fn a_takeover_sends_each_held_message_again_once() {
+    let hub = Hub::default();
+    member(&hub, hello("a").persistent());
+    hub.publish_numbers("jobs/a", 0..5);
+    let [other] = members(&hub);
+    let heir = hub.resume("a");
+    assert_eq!(sorted([heir.drain(), other.drain()].concat().numbers()), list(0..5));
+}
+
+#[test]
+fn returned_messages_go_to_the_front_in_order() {
+    let hub = Hub::new(declare_jobs);
+    let workers = members::<2>(&hub);
+    hub.publish_numbers("jobs/a", 0..100);
+    workers.iter().for_each(Peer::vanish);
+    assert_eq!(hub.subscriber(JOBS, 1).drain().numbers(), list(0..100));
+}
+
+#[test]
+fn a_member_that_unsubscribes_may_still_finish_or_fail_what_it_holds() {
+    let hub = Hub::default();
+    let [leaving] = members(&hub);
+    hub.publish_numbers("jobs/a", 0..2);
+    let [other] = members(&hub);
+    leaving.unsubscribe(&[JOBS]);
+    leaving.ack(&leaving.take()[0]);
+    other.expect_nothing();
+    leaving.vanish();
+    assert_eq!(other.drain().numbers(), [1]);
+}
+
+#[test]
+fn a_new_member_gets_no_retained_messages() {
+    let hub = Hub::default();
+    hub.publish(msg("jobs/a", 1).retained());
+    let workers = [hub.subscriber(JOBS, 1), hub.subscriber("$share/h/jobs/#", 1 | RETAIN_AS_PUBLISHED)];
+    hub.publish(msg("jobs/a", 2).retained());
+    assert_eq!(workers.map(|worker| worker.drain().lines()), [["jobs/a=2 q1"], ["jobs/a=2 q1 retain"]]);
+}
+
+#[test]
+fn work_waits_through_a_crash_for_whoever_comes_first() {
+    for newcomer in [|hub: &Hub| hub.subscriber(JOBS, 1), |hub: &Hub| hub.resume("away")] {
+        let hub = Hub::default();
+        hub.absentee("away", JOBS, 1);
+        hub.publish_numbers("jobs/a", 0..100);
+        hub.crash_and_start();
+        assert_eq!(newcomer(&hub).drain().numbers(), list(0..100));
+    }
+}
+
+#[test]
+fn a_declared_group_collects_work_with_no_member() {
+    for (hub, restart) in [
+        (Hub::new(declare_jobs), Hub::crash_and_start as fn(&Hub)),
+        (Hub::without_store(declare_jobs), |_| {}),
+    ] {
+        hub.publish_numbers("jobs/a", 0..30);
+        hub.subscriber(JOBS, 1).vanish();
+        restart(&hub);
+        assert_eq!(hub.subscriber(JOBS, 1).drain().numbers(), list(0..30));
+    }
+}
+
+#[test]
+fn a_group_is_stored_with_all_that_it_holds_once_it_gains_a_persistent_member() {
+    let hub = Hub::default();
+    members::<1>(&hub);
+    hub.publish_numbers("jobs/a", 0..50);
+    hub.absentee("away", JOBS, 1);
+    hub.crash_and_start();
+    assert_eq!(hub.resume("away").drain().numbers(), list(0..50));
+}
+
+#[test]
+fn an_undeclared_group_ends_with_its_last_subscription() {
+    let hub = Hub::default();
+    hub.subscriber(JOBS, 1).leave();
+    hub.publish(msg("jobs/a", 1));
+    hub.subscriber(JOBS, 1).expect_nothing();
+}
+
+#[test]
+fn a_member_with_a_full_window_is_passed_over() {
+    for (login, held) in [(hello("busy").with(RECEIVE_MAXIMUM, 1), 1), (hello("busy").version(V311), 20)] {
+        let hub = Hub::default();
+        let (busy, [prompt]) = (member(&hub, login), members(&hub));
+        hub.publish_numbers("jobs/a", 0..100);
+        assert_eq!((prompt.drain().len(), busy.take().len()), (100 - held, held));
+    }
+}
+
+#[test]
+fn one_window_serves_a_members_groups_and_its_own_queue_fairly() {
+    let hub = Hub::default();
+    let worker =
+        member(&hub, hello("w").with(RECEIVE_MAXIMUM, 1)).subscribe("$share/h/other", 1).subscribe("own", 1);
+    ["jobs/a", "other", "own"].into_iter().for_each(|topic| hub.publish_numbers(topic, 0..200));
+    let messages = worker.drain();
+    assert_eq!(messages.len(), 600);
+    assert!(
+        ["jobs/a", "other", "own"].iter().all(|topic| messages[..150].topics().contains(topic)),
+        "one starves"
+    );
+}
+
+#[test]
+fn what_no_online_member_can_take_blocks_nothing() {
+    let hub = Hub::default();
+    let small = member(&hub, hello("small").with(MAXIMUM_PACKET_SIZE, 100));
+    hub.publish_all(
+        (0..6000).map(|number| msg("jobs/a", number).padded(if number < 5990 { KIB } else { 10 })),
+    );
+    assert_eq!(small.drain().numbers(), list(5990..6000));
+    assert_eq!(hub.subscriber(JOBS, 1).drain().numbers(), list(0..5990));
+}
+
+#[test]
+fn a_message_can_expire_in_a_group() {
+    let hub = Hub::new(declare_jobs);
+    hub.publish_all([10, 100].map(|seconds| msg("jobs/a", seconds).with(MESSAGE_EXPIRY, seconds)));
+    hub.wait(30);
+    assert_eq!(hub.subscriber(JOBS, 1).one().property(MESSAGE_EXPIRY), Some(70));
+}
+
+#[test]
+fn a_member_that_acknowledges_nothing_is_disconnected_once_another_is_online() {
+    let hub = Hub::default();
+    let [hanging] = members(&hub);
+    hub.publish_numbers("jobs/a", 0..3);
+    hub.wait(1000);
+    assert!(!hanging.is_closed(), "nobody else could do the work");
+    let [other] = members(&hub);
+    hub.wait(301);
+    assert!(hanging.is_closed());
+    assert_eq!(other.take().numbers(), [0, 1, 2]);
+}
+
+#[test]
+fn every_acknowledgement_restarts_the_timeout_and_idleness_does_not_count() {
+    let hub = Hub::default();
+    let [slow] = members(&hub);
+    hub.wait(1000);
+    hub.publish_numbers("jobs/a", 0..3);
+    let [idle] = members(&hub);
+    for message in &slow.take()[..2] {
+        hub.wait(290);
+        slow.ack(message);
+    }
+    hub.wait(290);
+    slow.ping();
+    hub.wait(20);
+    assert!(slow.is_closed() && !idle.is_closed());
+}
+
+#[test]
+fn a_share_name_may_have_its_own_settings() {
+    let hub = Hub::new(|config| {
+        config.sharing.defaults.ack_timeout = None;
+        config
+            .sharing
+            .by_name
+            .push(("hasty".into(), ShareSettings { ack_timeout: Some(secs(5)), ..ShareSettings::default() }));
+    });
+    let filters = [JOBS, "$share/hasty/jobs/#"];
+    let hanging = filters.map(|filter| hub.subscriber(filter, 1));
+    hub.publish(msg("jobs/a", 1));
+    filters.into_iter().for_each(|filter| _ = hub.subscriber(filter, 0));
+    hub.wait(DAY);
+    assert_eq!(hanging.map(|worker| worker.is_closed()), [false, true]);
+}
+
+#[test]
+fn a_qos_2_delivery_that_has_begun_stays_with_its_member() {
+    for interrupt in [|_: &Hub| {}, Hub::crash_and_start] {
+        let hub = Hub::default();
+        let failing = hub.connect(hello("failing").persistent()).subscribe(JOBS, 2);
+        hub.publish(msg("jobs/a", 1).qos(2));
+        let held = failing.one();
+        failing.vanish();
+        interrupt(&hub);
+        let other = hub.subscriber(JOBS, 2);
+        assert_eq!(hub.resume("failing").drain(), [held.dup()]);
+        other.expect_nothing();
+    }
+}
+
+#[test]
+fn the_queue_empties_although_members_come_and_go_under_load() {
+    for strategy in [Strategy::RoundRobin, Strategy::StickyTopic, Strategy::StickyPublisher] {
+        let hub = Hub::new(|config| {
+            declare_jobs(config);
+            config.sharing.defaults.strategy = strategy;
+        });
+        let (writers, mut random) = (list((0..20).map(|_| hub.client())), fastrand::Rng::with_seed(7));
+        let (mut workers, mut done) = (members::<4>(&hub), Vec::new());
+        for round in 0..100 {
+            writers[round % 20]
+                .offer_all((0..30).map(|number| msg(&format!("jobs/{number}"), round * 30 + number)));
+            let worker = &mut workers[random.usize(..4)];
+            if random.bool() {
+                done.extend(worker.drain());
+            } else {
+                worker.vanish();
+                *worker = hub.subscriber(JOBS, 1);
+            }
+        }
+        while let more @ [_, ..] = &list(workers.iter().flat_map(Peer::drain))[..] {
+            done.extend_from_slice(more);
+        }
+        assert_eq!(sorted(done.numbers()), list(0..3000), "{strategy:?}");
+    }
+}
+
+/// Publishes five numbers on each of 20 keys, and tells which worker got each key.
+fn owners(hub: &Hub, strategy: Strategy, workers: &[Peer]) -> BTreeMap<usize, usize> {
+    for key in 0..20 {
+        let writer =
+            hub.connect(hello(&format!("writer{}", if strategy == Strategy::StickyTopic { 0 } else { key })));
+        let topic = |step| format!("jobs/{}", if strategy == Strategy::StickyTopic { key } else { step });
+        writer.offer_all((0..5).map(|step| msg(&topic(step), key * 5 + step)));
+    }
+    let mut owners = BTreeMap::new();
+    for (index, worker) in workers.iter().enumerate() {
+        let mut numbers = worker.drain().numbers();
+        numbers.sort_by_key(|number| number / 5);
+        for run in numbers.chunks(5) {
+            assert_eq!(run, list(run[0] / 5 * 5..run[0] / 5 * 5 + 5), "a key is split or out of order");
+            owners.insert(run[0] / 5, index);
+        }
+    }
+    assert_eq!(owners.len(), 20);
+    owners
+}
+
+#[test]
+fn a_sticky_key_stays_in_order_on_one_member_and_moves_only_with_it() {
+    for strategy in [Strategy::StickyTopic, Strategy::StickyPublisher] {
+        let hub = Hub::new(|config| config.sharing.defaults.strategy = strategy);
+        let mut workers = members::<3>(&hub).to_vec();
+        let before = owners(&hub, strategy, &workers);
+        assert!((0..3).all(|index| before.values().any(|&owner| owner == index)), "{before:?}");
+
+        workers[0].leave();
+        let after = owners(&hub, strategy, &workers);
+        assert!((0..20).all(|key| before[&key] == 0 || after[&key] == before[&key]));
+
+        workers.extend(members::<1>(&hub));
+        let last = owners(&hub, strategy, &workers);
+        assert!((0..20).all(|key| last[&key] == 3 || last[&key] == after[&key]));
+    }
+}
+
+#[test]
+fn a_sticky_key_waits_for_its_member_while_others_in_the_head_pass() {
+    let hub = Hub::new(|config| config.sharing.defaults.strategy = Strategy::StickyTopic);
+    let workers = members::<2>(&hub);
+    let owners = owners(&hub, Strategy::StickyTopic, &workers);
+    let topics =
+        [0, 1].map(|index| format!("jobs/{}", owners.iter().find(|(_, owner)| **owner == index).unwrap().0));
+    hub.publish_all(bulk(&topics[0], 500, KIB));
+    hub.publish_numbers(&topics[1], 0..50);
+    assert_eq!(workers[1].drain().numbers(), list(0..50));
+    assert_eq!(workers[0].drain().numbers(), list(0..500));
+}

@@ -1,0 +1,29 @@
+//! The broker as its peers and its driver see it: one file for each behaviour, on a virtual clock.
+
+mod harness;
+
+mod acl;
+mod bridge_delivery;
+mod bridge_dialling;
+mod bridge_greeting;
+mod codec;
+mod connecting;
+mod dead_letters;
+mod delivery;
+mod documents;
+mod full_queues;
+mod groups;
+mod limits;
+mod logging;
+mod memory;
+mod properties;
+mod reloads;
+mod restarts;
+mod retained;
+mod rights;
+mod rules;
+mod sessions;
+mod subscribing;
+mod syncing;
+mod topics;
+mod wills;

@@ -1,0 +1,213 @@
+//! A new configuration while the broker runs.
+
+use hikyaku_core::Verdict;
+
+use crate::harness::*;
+
+fn with_bridge(configure: impl FnOnce(&mut Bridge)) -> Hub {
+    Hub::new(|config| configure(bridge(config, &["t out 1"])))
+}
+
+#[test]
+fn only_clients_whose_login_no_longer_passes_are_dropped() {
+    let hub = Hub::new(|config| config.listeners[0].checks_passwords = true);
+    let certified = Hello { identity: Some("bob"), ..hello("certified") };
+    let clients = [hello("ann").user("ann"), hello("bob").user("bob"), hello("anonymous"), certified]
+        .map(|login| hub.connect(login));
+    hub.revoke("bob");
+    hub.reconfigure(|config| config.listeners[0].allow_anonymous = false);
+    assert_eq!(clients.each_ref().map(Peer::is_closed), [false, true, true, false]);
+    assert_eq!(clients[1].goodbye(), Some(Reason::NOT_AUTHORIZED));
+}
+
+#[test]
+fn a_password_file_that_is_added_applies_to_those_already_connected() {
+    let hub = Hub::default();
+    let clients = ["ann", "bob"].map(|user| hub.connect(hello(user).user(user)));
+    hub.revoke("bob");
+    hub.reconfigure(|config| config.listeners[0].checks_passwords = true);
+    assert_eq!(clients.map(|client| client.is_closed()), [false, true]);
+}
+
+#[test]
+fn a_verdict_from_before_a_reload_admits_nobody() {
+    let hub = Hub::new(|config| config.listeners[0].checks_passwords = true);
+    hub.hold_logins();
+    let bob = hub.knock(hello("bob").user("bob"));
+    hub.revoke("bob");
+    hub.reconfigure(|_| {});
+    hub.answer_login(Verdict::Accepted);
+    hub.release();
+    assert_eq!(bob.read_connack().reason, Reason::NOT_AUTHORIZED);
+}
+
+#[test]
+fn a_busy_password_check_is_repeated_and_drops_nobody_meanwhile() {
+    let hub = Hub::new(|config| config.listeners[0].checks_passwords = true);
+    let bob = hub.connect(hello("bob").user("bob"));
+    hub.hold_logins();
+    hub.revoke("bob");
+    hub.reconfigure(|_| {});
+    hub.answer_login(Verdict::Busy);
+    bob.ping();
+    hub.release();
+    hub.wait(60);
+    assert!(bob.is_closed());
+}
+
+#[test]
+fn a_new_acl_applies_to_what_is_already_queued() {
+    let hub = Hub::new(|config| secure(config, "topic #\nuser bob\ntopic #"));
+    let bob = hub.connect(hello("bob").user("bob").with(RECEIVE_MAXIMUM, 1)).subscribe("#", 1);
+    hub.publish_all(["open", "closed", "open"].map(|topic| msg(topic, 1)));
+    hub.reconfigure(|config| secure(config, "topic #\nuser ann\ntopic #\nuser bob\ntopic read open"));
+    assert_eq!((bob.drain().topics(), hub.lost(Loss::Denied)), (vec!["open"; 2], 1));
+    assert_eq!(bob.offer(msg("open", 1)), Reason::NOT_AUTHORIZED);
+}
+
+#[test]
+fn a_member_that_gains_a_right_gets_the_work_that_was_waiting() {
+    let hub = Hub::new(|config| {
+        secure(config, "topic #");
+        declare_jobs(config);
+    });
+    let bob = hub.connect(hello("bob").user("bob")).subscribe(JOBS, 1);
+    hub.publish_all(bulk("jobs/a", 3000, KIB));
+    bob.expect_nothing();
+    hub.reconfigure(|config| secure(config, "pattern #"));
+    assert_eq!(bob.drain().numbers(), list(0..3000));
+}
+
+#[test]
+fn listeners_may_change_places_and_one_that_is_gone_leaves_the_rules_of_the_first() {
+    let hub = Hub::new(|config| {
+        secure(config, "topic open");
+        listen(config, 1);
+    });
+    let [bound, free] =
+        [0, 1].map(|port| hub.connect(hello(&format!("c{port}")).port(port).persistent()).subscribe("#", 1));
+    hub.reconfigure(|config| config.listeners.reverse());
+    free.publish(msg("closed", 1));
+    assert_eq!((bound.drain().len(), free.drain().len()), (0, 1));
+    free.leave();
+    hub.reconfigure(|config| _ = config.listeners.remove(0));
+    bound.publish(msg("open", 2));
+    assert_eq!(hub.resume("c1").drain().numbers(), [2]);
+}
+
+#[test]
+fn a_group_may_be_declared_and_undeclared() {
+    let hub = Hub::default();
+    let worker = hub.subscriber(JOBS, 1);
+    hub.publish_numbers("jobs/a", 0..30);
+    hub.reconfigure(declare_jobs);
+    worker.vanish();
+    hub.publish_numbers("jobs/a", 30..40);
+    hub.crash_and_start();
+    hub.reconfigure(|config| config.sharing.declared.clear());
+    hub.publish(msg("jobs/a", 40));
+    assert_eq!(hub.subscriber(DEAD_LETTERS, 1).drain().numbers(), list(0..40));
+}
+
+#[test]
+fn new_limits_apply_at_once_and_lose_nothing() {
+    let hub = Hub::new(declare_jobs);
+    let reader = hub.subscriber("jobs/#", 1);
+    hub.publish_numbers("jobs/a", 0..50);
+    hub.reconfigure(|config| {
+        (config.sharing.defaults.max_queued_bytes, config.limits.max_inflight_messages) = (100, 1)
+    });
+    assert_eq!(hub.client().offer(msg("jobs/a", 50)), Reason::QUOTA_EXCEEDED);
+    assert_eq!([reader, hub.subscriber(JOBS, 1)].map(|reader| reader.drain().len()), [50; 2]);
+}
+
+#[test]
+fn an_unchanged_bridge_stays_connected_while_another_is_added() {
+    let hub = with_bridge(|bridge| bridge.reload_immediately = true);
+    let old = hub.answer();
+    hub.publish(msg("t", 1));
+    hub.reconfigure(|config| {
+        let new = bridge(config, &["t out 1"]);
+        (new.name, new.local_clientid, new.addresses) = ("new".into(), "new".into(), vec![address("other")]);
+        config.bridges.reverse();
+    });
+    let new = hub.answer();
+    hub.publish(msg("t", 2));
+    assert_eq!(
+        (old.drain().lines(), new.drain().lines()),
+        (vec!["t=1 q1".into(), "t=2 q1".into()], vec!["t=2 q1".into()])
+    );
+}
+
+#[test]
+fn a_changed_bridge_keeps_its_queue() {
+    let hub = with_bridge(|bridge| bridge.notifications = true);
+    hub.publish_numbers("t", 0..500);
+    hub.reconfigure(|config| {
+        (config.bridges[0].remote_username, config.bridges[0].remote_password) =
+            (Some("gate".into()), Some(Secret::new("new")));
+    });
+    hub.reconfigure(|config| config.bridges[0].notifications = false);
+    hub.call().vanish();
+    let far = hub.call();
+    let connect = far.pick_up();
+    assert_eq!((connect.password, connect.will), (Some(&b"new"[..]), None));
+    far.send_connack(false, Reason::SUCCESS, &[]);
+    assert_eq!(far.drain().numbers(), list(0..500));
+}
+
+#[test]
+fn a_change_ends_the_link_only_if_the_bridge_reloads_immediately() {
+    let changes: [fn(&mut Bridge); 2] =
+        [|bridge| bridge.keepalive_interval = 30, |bridge| bridge.transport_digest = 1];
+    for (change, reload_immediately) in
+        changes.into_iter().flat_map(|change| [(change, false), (change, true)])
+    {
+        let hub = with_bridge(|bridge| bridge.reload_immediately = reload_immediately);
+        let far = hub.answer();
+        hub.publish(msg("t", 1));
+        hub.reconfigure(|config| change(&mut config.bridges[0]));
+        hub.wait(10);
+        assert_eq!(far.is_closed(), reload_immediately);
+        far.vanish();
+        assert_eq!(hub.answer_again().drain().numbers(), [1]);
+    }
+}
+
+#[test]
+fn a_backlog_survives_a_change_of_rules() {
+    let hub = with_bridge(|_| {});
+    hub.publish_numbers("t", 0..3);
+    hub.call().vanish();
+    hub.reconfigure(|config| config.bridges[0].rules = vec!["other out 1".parse().unwrap()]);
+    hub.publish_all([msg("t", 3), msg("other", 4)]);
+    let (sent, dead) = (hub.answer().drain(), hub.subscriber(DEAD_LETTERS, 1).drain());
+    assert_eq!([dead, sent].concat().numbers(), [0, 1, 2, 4]);
+}
+
+#[test]
+fn a_removed_bridge_leaves_its_state_at_0_and_keeps_its_backlog() {
+    let far = Hub::far(|_| {});
+    let add = |config: &mut Config| bridge(config, &["t out 1"]).notifications = true;
+    let (near, reader) = (far.beside("near", add), far.subscriber("t", 1));
+    near.reconfigure(|config| config.bridges.clear());
+    near.wait(10);
+    assert_eq!([&near, &far].map(|hub| hub.retained("$SYS/#").payloads().concat()), ["0", "0"]);
+
+    near.cut("far");
+    near.reconfigure(add);
+    near.publish(msg("t", 1));
+    near.reconfigure(|config| config.bridges.clear());
+    near.publish(msg("t", 2));
+    near.reconfigure(add);
+    near.mend("far");
+    assert_eq!(reader.drain().numbers(), [1]);
+}
+
+#[test]
+fn a_new_rule_sends_its_retained_messages_although_older_ones_are_queued() {
+    let hub = with_bridge(|bridge| bridge.reload_immediately = true);
+    hub.publish_all([msg("t", 1), msg("r", 2).retained()]);
+    hub.reconfigure(|config| config.bridges[0].rules.push("r out 1".parse().unwrap()));
+    assert_eq!(sorted(hub.answer().drain().numbers()), [1, 2]);
+}

@@ -1,0 +1,237 @@
+//! Which packets wait for the store, and what happens while it is slow or cannot write.
+
+use crate::harness::*;
+
+/// Shows that nothing comes until the store has synced, and gives what comes then.
+#[track_caller]
+fn after_sync(hub: &Hub, client: &Peer, act: impl FnOnce()) -> Vec<Packet<'static>> {
+    hub.hold_syncs();
+    act();
+    client.expect_nothing();
+    hub.release();
+    client.packets()
+}
+
+#[test]
+fn puback_waits_for_whatever_persistent_place_the_message_lands_in() {
+    let cases: [(Hub, Msg); 5] = [
+        (Hub::default(), msg("own", 1)),
+        (Hub::default(), msg("shared", 1)),
+        (Hub::default(), msg("t", 1).retained()),
+        (Hub::new(declare_jobs), msg("jobs/a", 1)),
+        (Hub::new(|config| _ = bridge(config, &["t out 1"])), msg("t", 1)),
+    ];
+    for (hub, message) in cases {
+        hub.absentee("a", "own", 1);
+        hub.absentee("b", "$share/g/shared", 1);
+        let writer = hub.client();
+        let answers = after_sync(&hub, &writer, || _ = writer.send_publish(message));
+        assert!(matches!(answers[..], [Packet::Ack(answer)] if !answer.reason.is_error()));
+    }
+}
+
+#[test]
+fn a_message_that_lands_in_nothing_persistent_causes_no_wait() {
+    let hub = Hub::default();
+    hub.absentee("away", "t", 0);
+    let writer = hub.connect(hello("w").persistent());
+    hub.hold_syncs();
+    hub.client().send_publish(msg("unrelated", 1).retained());
+    let readers = [hub.subscriber("t", 2), hub.subscriber("$share/g/t", 2)];
+    writer.publish(msg("t", 1));
+    hub.publish(msg("t", 2).qos(2));
+    assert_eq!(readers.map(|reader| reader.drain().len()), [2, 2]);
+}
+
+#[test]
+fn acknowledgements_keep_their_order_behind_one_that_waits() {
+    let hub = Hub::new(declare_jobs);
+    let (_reader, writer) = (hub.subscriber("#", 0), hub.client());
+    let answers = after_sync(&hub, &writer, || {
+        ["jobs/a", "elsewhere", "jobs/a"]
+            .into_iter()
+            .for_each(|topic| _ = writer.send_publish(msg(topic, 1)));
+    });
+    assert_eq!(answers, [1, 2, 3].map(|id| ack(PubAck, id)));
+}
+
+#[test]
+fn an_acknowledgement_is_not_released_by_an_earlier_sync() {
+    let hub = Hub::new(declare_jobs);
+    let writer = hub.client();
+    hub.hold_syncs();
+    writer.send_publish(msg("jobs/a", 1));
+    writer.send_publish(msg("jobs/a", 2));
+    hub.sync_once();
+    let acknowledged = writer.read_acks().len();
+    hub.crash_and_start();
+    assert!(acknowledged > 0 && hub.subscriber(JOBS, 1).drain().len() >= acknowledged);
+}
+
+#[test]
+fn many_messages_and_queues_share_a_sync_and_a_payload_is_written_once() {
+    let hub = Hub::default();
+    (0..20).for_each(|number| hub.absentee(&format!("away{number}"), "t", 1));
+    let writer = hub.client();
+    hub.wait(2);
+    let syncs = hub.disk().syncs;
+    let bytes = hub.disk().bytes_written;
+    hub.hold_syncs();
+    bulk("t", 100, KIB).for_each(|message| _ = writer.send_publish(message));
+    hub.release();
+    assert_eq!(writer.read_acks().len(), 100);
+    let disk = hub.disk();
+    assert!(disk.syncs - syncs <= 2 && disk.bytes_written - bytes < 150 * KIB);
+}
+
+#[test]
+fn a_persistent_session_waits_for_connack_suback_and_unsuback() {
+    let hub = Hub::default();
+    let client = hub.open(&hello("c")).unwrap();
+    let answers = [
+        after_sync(&hub, &client, || client.send_bytes(&hello("c").persistent().bytes())),
+        after_sync(&hub, &client, || _ = client.send_subscribe(&[("t", 1)], &[])),
+        after_sync(&hub, &client, || _ = client.send_unsubscribe(&["t"])),
+    ];
+    assert!(matches!(answers.concat()[..], [Packet::ConnAck(_), Packet::SubAck(..), Packet::UnsubAck(..)]));
+}
+
+#[test]
+fn a_clean_start_is_confirmed_only_when_the_old_session_is_gone_for_good() {
+    let hub = Hub::default();
+    hub.absentee("c", "t", 1);
+    hub.connect(hello("c"));
+    hub.crash_and_start();
+    assert!(!hub.connect(hello("c").persistent()).connack.session_present);
+}
+
+#[test]
+fn nothing_overtakes_a_connack_that_waits() {
+    let hub = Hub::new(|config| config.queue_qos0_messages = true);
+    hub.absentee("c", "t", 1);
+    let writer = hub.client();
+    writer.publish(msg("t", 1));
+    hub.hold_syncs();
+    let client = hub.knock(hello("c").expiring(60));
+    client.send(Packet::PingReq);
+    writer.publish(msg("t", 2).qos(0));
+    hub.release();
+    assert!(client.read_connack().session_present);
+    assert_eq!(sorted(client.drain().numbers()), [1, 2]);
+}
+
+#[test]
+fn incoming_qos_2_waits_at_both_steps() {
+    let hub = Hub::default();
+    let (_reader, writer) = (hub.subscriber("t", 0), hub.connect(hello("w").persistent()));
+    let message = msg("t", 1).qos(2).id(7);
+    let receipts = after_sync(&hub, &writer, || {
+        writer.send_publish(message.clone());
+        writer.send_publish(message.dup());
+    });
+    assert_eq!(receipts, [ack(PubRec, 7); 2]);
+    assert_eq!(after_sync(&hub, &writer, || writer.send(ack(PubRel, 7))), [ack(PubComp, 7)]);
+}
+
+#[test]
+fn a_repeat_on_a_new_connection_waits_for_the_first_copy() {
+    let hub = Hub::new(declare_jobs);
+    let (first, message) = (hub.connect(hello("w").persistent()), msg("jobs/a", 1).qos(2).id(7));
+    hub.hold_syncs();
+    first.send_publish(message.clone());
+    let second = hub.knock(hello("w").persistent());
+    second.send_publish(message.dup());
+    assert_eq!(second.read_acks(), []);
+}
+
+#[test]
+fn outgoing_qos_2_waits_for_its_identifier_and_again_for_pubrel() {
+    let hub = Hub::default();
+    let (reader, writer) = (hub.connect(hello("r").persistent()).subscribe("t", 2), hub.client());
+    let sent = after_sync(&hub, &reader, || _ = writer.send_publish(msg("t", 1).qos(2)));
+    let [Packet::Publish(publish)] = sent[..] else { panic!("{sent:?}") };
+    let id = publish.packet_id;
+    assert_eq!(after_sync(&hub, &reader, || reader.send(ack(PubRec, id))), [ack(PubRel, id)]);
+}
+
+#[test]
+fn a_bridge_acknowledges_what_comes_in_only_once_it_is_safe() {
+    let hub = Hub::new(|config| {
+        declare_jobs(config);
+        bridge(config, &["jobs/# in 1"]);
+    });
+    let far = hub.answer();
+    far.drain();
+    assert_eq!(after_sync(&hub, &far, || _ = far.send_publish(msg("jobs/a", 1).id(7))), [ack(PubAck, 7)]);
+}
+
+#[test]
+fn what_nobody_waits_for_is_written_within_a_second_and_an_idle_broker_writes_nothing() {
+    let hub = Hub::new(|config| {
+        config.sys_interval = Some(secs(10));
+        bridge(config, &["t out 1"]).notifications = true;
+    });
+    hub.cut("far");
+    let idle = hub.connect(hello("idle").persistent().keep_alive(600));
+    hub.publish(msg("r", 1).qos(0).retained());
+    hub.wait(1);
+    assert!(hub.disk().written.records().any(|(key, _)| key.ends_with(b"r")));
+    hub.wait(100);
+    let syncs = hub.disk().syncs;
+    idle.ping();
+    hub.wait(800);
+    assert_eq!(hub.disk().syncs, syncs);
+}
+
+#[test]
+fn a_slow_disk_pauses_its_publishers_and_nobody_else() {
+    let hub = Hub::new(declare_jobs);
+    let (writer, reader) = (hub.connect(hello("w").keep_alive(10)), hub.subscriber("chat", 1));
+    hub.hold_syncs();
+    bulk("jobs/a", 400, 64 * KIB).zip(1..).for_each(|(message, id)| writer.write(message.id(id).packet()));
+    hub.wait(60);
+    assert!(writer.is_paused() && !writer.is_closed() && hub.memory() < 16 * MIB, "{} bytes", hub.memory());
+    hub.publish(msg("chat", 1));
+    assert_eq!(reader.drain().len(), 1);
+    hub.release();
+    assert_eq!((writer.read_acks().len(), writer.is_paused()), (400, false));
+}
+
+#[test]
+fn a_store_that_cannot_write_refuses_what_needs_it_and_recovers_by_itself() {
+    let hub = Hub::new(declare_jobs);
+    hub.absentee("away", "own", 1);
+    let (reader, writer) = (hub.subscriber("#", 1), hub.client());
+    hub.set_writable(false);
+    hub.hold_syncs();
+    let needy = || [msg("jobs/a", 1), msg("own", 1), msg("r", 1).retained()];
+    assert_eq!(writer.offer_all(needy()), [Reason::QUOTA_EXCEEDED; 3]);
+    assert_eq!(hub.refused(Refusal::Store), 3);
+    hub.connect(hello("mortal").will(msg("will", 1))).publish(msg("chat", 1));
+    assert_eq!(reader.drain().topics(), ["chat"]);
+    hub.release();
+    hub.set_writable(true);
+    hub.publish_all(needy());
+}
+
+#[test]
+fn sessions_resume_and_queues_drain_on_a_full_disk() {
+    let hub = Hub::new(declare_jobs);
+    hub.absentee("away", "jobs/#", 2);
+    hub.publish_all(bulk("jobs/a", 2000, KIB).map(|message| message.qos(2)));
+    hub.set_writable(false);
+    hub.crash_and_start();
+    assert_eq!([hub.resume("away"), hub.subscriber(JOBS, 1)].map(|reader| reader.drain().len()), [2000; 2]);
+    hub.wait(2);
+    assert_eq!(hub.stored_messages(), 0);
+}
+
+#[test]
+fn a_clean_stop_tells_clients_why_and_hands_over_everything() {
+    let hub = Hub::default();
+    let (client, stranger) = (hub.client(), hub.open(&hello("c")).unwrap());
+    client.publish(msg("r", 1).qos(0).retained());
+    hub.stop_and_start();
+    assert_eq!((client.goodbye(), stranger.goodbye()), (Some(Reason::SHUTTING_DOWN), None));
+    assert_eq!(hub.retained("r").numbers(), [1]);
+}
