@@ -120,6 +120,11 @@ impl Journal {
         self.safe
     }
 
+    /// The batch in hand, which is not charged until it is cut.
+    pub fn uncut_bytes(&self) -> usize {
+        self.writer.len()
+    }
+
     pub fn unconfirmed_bytes(&self) -> usize {
         self.unconfirmed_bytes
     }
@@ -137,6 +142,13 @@ impl Journal {
 
     pub fn deadline(&self) -> Option<Instant> {
         self.due
+    }
+
+    /// Makes sure of one more batch, if only for the time that it carries.
+    pub fn mark_time(&mut self) {
+        if self.has_store() {
+            self.wait_for(self.current);
+        }
     }
 
     /// The next batch, if it is time for one. While one sync is under way the next batch grows, which

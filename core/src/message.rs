@@ -26,6 +26,10 @@ impl Arrival {
         Self(self.0.saturating_sub(1))
     }
 
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
     pub(crate) fn bits(self) -> u64 {
         self.0
     }

@@ -308,7 +308,7 @@ impl Queue {
     }
 
     /// An entry from before the queue was durable cannot be pushed, as later ones may be in the store.
-    fn store_loose(&self, journal: &mut Journal, entry: &mut Entry) {
+    pub fn store_loose(&self, journal: &mut Journal, entry: &mut Entry) {
         if self.is_durable && !entry.is_stored() && !entry.is_fleeting() {
             journal.put(entry.loose_record(self.id));
             entry.stored = Stored::AsLooseRecord;

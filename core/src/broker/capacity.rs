@@ -105,7 +105,10 @@ impl Broker {
             if is_durable {
                 return Err(Refusal::Store);
             }
-        } else if !ledger.journal.has_store() && !ledger.budget.has_room(Tier::Traffic, size + ENTRY_COST) {
+        }
+        let ledger = &self.cx.ledger;
+        let journal = if ledger.journal.has_store() { size + ledger.journal.uncut_bytes() } else { 0 };
+        if !ledger.budget.has_room(Tier::Traffic, size + ENTRY_COST + journal) {
             return Err(Refusal::Memory);
         }
         if when_full == Some(WhenFull::Refuse) && self.room_for(owner, size).is_none() {
@@ -260,10 +263,21 @@ impl Broker {
     /// Drops a queue's oldest until it is within its limit, or the rest has to be loaded first.
     #[inline]
     pub(super) fn shed(&mut self, owner: Owner) {
-        while self.must_shed(owner) && self.drop_front(owner, Loss::Oldest) {}
+        while self.must_shed(owner) {
+            let has_dropped = match owner {
+                Owner::Group(id) => self.shed_from_group(id),
+                Owner::Session(id) => {
+                    self.bridge_is_full(id);
+                    self.drop_front(owner, Loss::Oldest)
+                }
+            };
+            if !has_dropped {
+                return;
+            }
+        }
     }
 
-    fn drop_front(&mut self, owner: Owner, cause: Loss) -> bool {
+    pub(super) fn drop_front(&mut self, owner: Owner, cause: Loss) -> bool {
         let (queue, cx) = self.queue(owner);
         queue.pop(&mut cx.ledger.budget).map(|entry| self.lose(owner, entry, cause)).is_some()
     }

@@ -127,6 +127,7 @@ impl Broker {
         }
         self.work();
         self.store_retained_backlog();
+        self.cx.ledger.journal.mark_time();
         for id in self.sessions.keys() {
             self.store_flights(id);
         }

@@ -80,6 +80,11 @@ impl Broker {
         *session_promise = promise.max(*session_promise);
         self.connections[id].send(id, &mut self.cx, Packet::ConnAck(connack), *session_promise);
         self.go_online(session, id);
+        if self.connections[id].outbox.len() == 0 {
+            // Not even a DISCONNECT may come before the CONNACK [MQTT-3.14.0-1].
+            self.end_connection(id, Ending::Lost(Some("there is no room for its CONNACK")));
+            return Ok(());
+        }
         let next = self.watch_client(id, session)?;
         let alarm = &mut self.connections[id].alarm;
         self.cx.timers.cancel(alarm, Timer::Connection(id));

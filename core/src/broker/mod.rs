@@ -47,6 +47,7 @@ mod route;
 mod session;
 mod subscribe;
 mod sys;
+mod walk;
 mod will;
 
 use alloc::boxed::Box;

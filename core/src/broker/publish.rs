@@ -5,6 +5,7 @@ use core::mem::take;
 
 use super::connection::Role;
 use super::route::Source;
+use super::session::Traffic;
 use super::{Broker, NO_MEMORY, SessionId};
 use crate::acl::is_bridge_state;
 use crate::budget::Tier;
@@ -71,11 +72,14 @@ impl Broker {
         publish.properties.forward(&mut properties);
         let outcome = self.local_topic(link, publish, &mut topic).and_then(|()| {
             let expiry = publish.properties.number(property::MESSAGE_EXPIRY);
+            let bridge = self.sessions[id].bridge;
+            let retain =
+                message.retain && !bridge.is_some_and(|bridge| self.is_sending_retained(bridge, &topic));
             self.take_in(
                 link,
                 id,
                 publish,
-                Message { topic: &topic, properties: &properties, expiry, ..message },
+                Message { topic: &topic, properties: &properties, expiry, retain, ..message },
             )
         });
         for (mut buffer, place) in
@@ -168,6 +172,9 @@ impl Broker {
     ) -> Result<Outcome, Violation> {
         let (session, connection) = (&mut self.sessions[id], &self.connections[link]);
         let (number, is_durable, promise) = (session.number, session.is_durable, session.promise);
+        if session.traffic.is_none() && !self.cx.ledger.budget.has_room(Tier::State, size_of::<Traffic>()) {
+            return Ok(Err(Refusal::Memory));
+        }
         let received = &session.traffic(&mut self.cx).received;
         if received.contains(&packet_id) {
             return Ok(Ok((Reason::SUCCESS, promise)));

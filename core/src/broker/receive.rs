@@ -13,6 +13,7 @@ use crate::journal::Promise;
 
 impl Broker {
     pub(super) fn receive(&mut self, id: ConnectionId, bytes: &[u8]) {
+        self.dialled(id); // Bytes prove it, if the driver has not said so yet.
         let Some(connection) = self.connections.get_mut(id) else { return };
         connection.heard = self.cx.now;
         self.cx.counters.bytes_received += bytes.len() as u64;

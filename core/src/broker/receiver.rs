@@ -103,7 +103,7 @@ impl<'a> Receiver<'a> {
             let window = if qos == QoS::ExactlyOnce { peer.qos2_window } else { peer.window };
             flights.is_none_or(|flights| {
                 let bytes = flights.amount().bytes;
-                flights.in_window() + flights.leg(Leg::Deferred).len() < window.into()
+                flights.in_window() < window.into()
                     && flights.leg(Leg::Due).is_empty()
                     && self.cx.config.limits.max_inflight_bytes.is_none_or(|most| bytes < most)
                     && self.bridge.as_ref().is_none_or(|bridge| bridge.takes_new(flights, self.cx.now))

@@ -7,6 +7,7 @@ use alloc::vec::Vec;
 
 use super::access::Identity;
 use super::session::Session;
+use super::walk::Walk;
 use super::will::Will;
 use super::{Broker, GroupId, Owner, SessionId};
 use crate::codec::QoS;
@@ -52,7 +53,7 @@ impl Recovery {
     pub fn new(config: Config, seed: u64, now: Instant, health: Health) -> Self {
         let mut broker = Broker::bare(config, seed, now, Some(health));
         // Whatever arrived in this very millisecond before the restart stays the earlier.
-        broker.cx.last_arrival = Arrival::default().next(now);
+        broker.cx.last_arrival = Arrival::default().next(now + core::time::Duration::from_millis(1));
         Self {
             broker,
             owners: BTreeMap::new(),
@@ -76,6 +77,7 @@ impl Recovery {
                 Filter::parse(filter).map(|_| (session, 0)).ok_or(Corrupt)?
             }
             Record::Received { session, .. } => (session, 0),
+            Record::Walk { session, until, .. } => (session, until),
             Record::Flight { session, order, message: None, .. } => (session, order),
             Record::Flight { session, order, message: Some(message), .. } => {
                 check(message).map(|_| (session, order))?
@@ -260,6 +262,7 @@ impl Recovery {
     /// Gives a record that has no message to its session, if that is there.
     fn attach(&mut self, record: Record<'_>) -> Option<()> {
         let (Record::Subscription { session, .. }
+        | Record::Walk { session, .. }
         | Record::Received { session, .. }
         | Record::Flight { session, .. }) = record
         else {
@@ -267,14 +270,14 @@ impl Recovery {
         };
         let (id, broker) = (self.session(session)?, &mut self.broker);
         match record {
-            Record::Subscription { filter, options, identifier, owes_retained, .. }
+            Record::Subscription { filter, options, identifier, .. }
                 if broker.sessions[id].bridge.is_none() =>
             {
-                let filter = Filter::parse(filter)?;
-                broker.add_subscription(id, filter, Terms { options, identifier });
-                if owes_retained && filter.share.is_none() {
-                    broker.add_walk(id, filter.pattern, Some(broker.cx.last_arrival), 0);
-                }
+                broker.add_subscription(id, Filter::parse(filter)?, Terms { options, identifier });
+            }
+            Record::Walk { filter, until, cursor, .. } if broker.sessions[id].bridge.is_none() => {
+                let until = Some(Arrival::from_bits(until).min(broker.cx.last_arrival));
+                broker.add_walk(id, Walk { filter: filter.into(), cursor: cursor.into(), until, rule: 0 });
             }
             Record::Received { packet_id, .. } => {
                 let received = &mut broker.sessions[id].traffic(&mut broker.cx).received;

@@ -6,6 +6,7 @@ use core::mem::take;
 
 use super::publish::Outcome;
 use super::receiver::Skip;
+use super::session::Traffic;
 use super::{Broker, Owner, SessionId};
 use crate::budget::{MESSAGE_OVERHEAD, Tier};
 use crate::codec::{QoS, Reason};
@@ -271,7 +272,7 @@ impl Broker {
         let tier =
             if session.link.is_some() { budget.tier(held + size, Tier::Backlog) } else { Tier::Backlog };
         (held == 0 || held + size <= self.cx.config.limits.max_qos0_bytes)
-            && budget.has_room(tier, size + MESSAGE_OVERHEAD + 2 * size_of::<Entry>())
+            && budget.has_room(tier, size + MESSAGE_OVERHEAD + size_of::<(Entry, Traffic)>())
             && !self.is_over_operators_limit(id, size)
     }
 

@@ -7,7 +7,7 @@ use core::mem::{replace, take};
 
 use super::access::Identity;
 use super::dead_letter::Epitaph;
-use super::retain::Walk;
+use super::walk::Walk;
 use super::will::Will;
 use super::{BridgeId, Broker, Context, GroupId, Owner, SessionId};
 use crate::codec::QoS;
@@ -20,7 +20,7 @@ use crate::queue::{Entry, Gauge, Queue};
 use crate::status::Loss;
 use crate::store::{Label, Record};
 use crate::timers::{Alarm, Timer};
-use crate::{ConnectionId, Instant};
+use crate::{Arrival, ConnectionId, Instant};
 
 pub(super) const NEVER_EXPIRES: u32 = u32::MAX;
 
@@ -140,6 +140,16 @@ impl Session {
 }
 
 impl Traffic {
+    /// The arrival of the oldest message in memory that its queue still owes.
+    pub fn oldest_queued(&self) -> Option<Arrival> {
+        let legs = [Leg::Sent, Leg::Due, Leg::Deferred].map(|leg| self.flights.leg(leg));
+        // A retained message from a walk may be far older than the queue.
+        let is_own = |flight: &&Flight| flight.group.is_none() && flight.entry.was_queued();
+        let in_flight =
+            legs.into_iter().filter_map(|leg| leg.iter().find(is_own)).map(|flight| &flight.entry);
+        in_flight.chain(self.queue.front()).map(|entry| entry.message.get().arrival).min()
+    }
+
     /// Whether nothing of its own waits to go out.
     #[inline]
     pub fn is_drained(&self) -> bool {

@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 
 use super::connection::Role;
+use super::session::Traffic;
 use super::{Broker, NO_MEMORY, Owner, SessionId};
 use crate::ConnectionId;
 use crate::budget::Tier;
@@ -15,6 +16,10 @@ use crate::topic::{self, Filter};
 
 /// A subscription's entries in two maps whose nodes are half full.
 pub(super) const SUBSCRIPTION_COST: usize = 96;
+
+fn record(session: u64, filter: &[u8], Terms { options, identifier }: Terms) -> Record<'_> {
+    Record::Subscription { session, filter, options, identifier }
+}
 
 impl Broker {
     pub(super) fn subscribe(
@@ -87,10 +92,12 @@ impl Broker {
         let (session, limits, old) = (&self.sessions[id], &self.cx.config.limits, self.terms(id, filter));
         let is_failing = session.is_durable && self.cx.ledger.journal.is_failing();
         let walks = session.traffic.as_deref().map_or(0, |traffic| traffic.walks.len());
-        let cost = match old {
-            None => SUBSCRIPTION_COST + Filters::cost(filter.pattern) + self.joining_cost(filter),
-            Some(_) => 0,
-        };
+        let traffic = if session.traffic.is_none() { size_of::<Traffic>() } else { 0 };
+        let cost = traffic
+            + match old {
+                None => SUBSCRIPTION_COST + Filters::cost(filter.pattern) + self.joining_cost(filter),
+                Some(_) => 0,
+            };
         if topic::levels(filter.pattern).count() > limits.max_topic_levels {
             return Err(Violation::new(Reason::FILTER_INVALID, "it is deeper than max_topic_levels"));
         } else if filter.share == Some(crate::acl::BRIDGES) {
@@ -110,41 +117,28 @@ impl Broker {
             RetainHandling::IfNew => old.is_none(),
             RetainHandling::Never => false,
         };
-        let owes_retained = wants_retained && filter.share.is_none() && self.begin_walk(id, filter.pattern);
-        if (owes_retained || old != Some(terms)) && !is_failing {
-            let promise = self.store_subscription(id, filter, terms, owes_retained);
+        let mut promise = Promise::NONE;
+        if self.sessions[id].is_durable && old != Some(terms) {
+            promise = self.cx.ledger.journal.put(record(self.sessions[id].number, &filter.to_vec(), terms));
+        }
+        if wants_retained && filter.share.is_none() {
+            promise = promise.max(self.begin_walk(id, filter.pattern));
+        }
+        if !is_failing {
             self.sessions[id].promise = promise.max(self.sessions[id].promise);
         }
         Ok(())
     }
 
-    pub(super) fn store_subscription(
-        &mut self,
-        id: SessionId,
-        filter: Filter<'_>,
-        terms: Terms,
-        owes_retained: bool,
-    ) -> Promise {
-        let (session, Terms { options, identifier }) = (&self.sessions[id], terms);
-        if !session.is_durable {
-            return Promise::NONE;
-        }
-        let (session, filter) = (session.number, &filter.to_vec());
-        self.cx.ledger.journal.put(Record::Subscription {
-            session,
-            filter,
-            options,
-            identifier,
-            owes_retained,
-        })
-    }
-
     /// Adds a subscription or changes its terms, in memory.
     pub(super) fn add_subscription(&mut self, id: SessionId, filter: Filter<'_>, terms: Terms) {
-        let budget = &mut self.cx.ledger.budget;
         if filter.share.is_some() {
             return self.join_group(id, filter, terms);
+        } else if terms.options.qos > codec::QoS::AtMostOnce {
+            // Made now, while it can be refused, and not by a message for thousands of sessions at once.
+            self.sessions[id].traffic(&mut self.cx);
         }
+        let budget = &mut self.cx.ledger.budget;
         let node = self.filters.insert(budget, filter.pattern, Owner::Session(id), terms);
         if self.sessions[id].filters.insert(node, ()).is_none() {
             budget.charge(SUBSCRIPTION_COST);
@@ -177,18 +171,10 @@ impl Broker {
 
     /// Returns whether there was one.
     pub(super) fn remove_subscription(&mut self, id: SessionId, filter: Filter<'_>) -> bool {
-        let Some(Terms { options, identifier }) = self.terms(id, filter) else { return false };
+        let Some(terms) = self.terms(id, filter) else { return false };
         let session = &mut self.sessions[id];
         if session.is_durable && session.bridge.is_none() {
-            let filter = &filter.to_vec();
-            let record = Record::Subscription {
-                session: session.number,
-                filter,
-                options,
-                identifier,
-                owes_retained: false,
-            };
-            session.promise = self.cx.ledger.journal.delete(record);
+            session.promise = self.cx.ledger.journal.delete(record(session.number, &filter.to_vec(), terms));
         }
         if let Some(group) = self.find_group(filter) {
             self.leave_group(group, id);

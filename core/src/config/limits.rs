@@ -24,7 +24,7 @@ pub struct Limits {
     pub max_retained_bytes: Option<usize>,
     /// The most unacknowledged messages to one client, if its Receive Maximum is not lower.
     pub max_inflight_messages: u16,
-    /// The most unacknowledged bytes to one client. One message is always allowed.
+    /// The unacknowledged bytes at which a client is sent no more.
     pub max_inflight_bytes: Option<u64>,
     /// The Receive Maximum that clients are told.
     pub receive_maximum: u16,

@@ -94,8 +94,17 @@ pub enum Record<'a> {
         options: SubscriptionOptions,
         /// Its Subscription Identifier, or 0.
         identifier: u32,
-        /// Whether its retained messages have yet to be sent.
-        owes_retained: bool,
+    },
+    /// Retained messages that a subscription has yet to be sent.
+    Walk {
+        /// Whose.
+        session: u64,
+        /// The filter, with its mount point.
+        filter: &'a [u8],
+        /// The last arrival that it covers, as in a message's header.
+        until: u64,
+        /// The least topic that is still owed.
+        cursor: &'a [u8],
     },
     /// A will that has not been published.
     Will {
@@ -166,6 +175,7 @@ impl<'a> Record<'a> {
             Self::Group { id, .. } => (b'g', id, 0, &[]),
             Self::Scratch { queue } => (b'x', queue, 0, &[]),
             Self::Subscription { session, filter, .. } => (b'u', session, 0, filter),
+            Self::Walk { session, filter, .. } => (b'k', session, 0, filter),
             Self::Will { session, .. } => (b'w', session, 0, &[]),
             Self::Received { session, packet_id } => (b'i', session, packet_id.into(), &[]),
             Self::Flight { session, packet_id, .. } => (b'f', session, packet_id.into(), &[]),
@@ -201,9 +211,10 @@ impl<'a> Record<'a> {
             }
             Self::Group { name, filter, ended, .. } => join(&[ended.into()], &[name], filter),
             Self::Scratch { .. } | Self::Received { .. } => Vec::new(),
-            Self::Subscription { options, identifier, owes_retained, .. } => {
-                join(&[options.to_byte().into(), identifier.into(), owes_retained.into()], &[], &[])
+            Self::Subscription { options, identifier, .. } => {
+                join(&[options.to_byte().into(), identifier.into()], &[], &[])
             }
+            Self::Walk { until, cursor, .. } => join(&[until], &[], cursor),
             Self::Will { delay, message, .. } => join(&[delay.into()], &[], message),
             Self::Flight { order, label, share, message, .. } => {
                 join(&[order, u32::from(label).into()], &[share], message.unwrap_or_default())
@@ -243,8 +254,8 @@ impl<'a> Record<'a> {
                 filter: key.0,
                 options: SubscriptionOptions::from_byte(value.number()?).map_err(|_| Corrupt)?,
                 identifier: Some(value.number::<u32>()?).filter(|id| id >> 28 == 0).ok_or(Corrupt)?,
-                owes_retained: flag(&mut value)?,
             },
+            b'k' => Self::Walk { session: id, filter: key.0, until: value.number()?, cursor: value.0 },
             b'w' => Self::Will { session: id, delay: value.number()?, message: value.0 },
             b'i' => Self::Received { session: id, packet_id: packet_id? },
             b'f' => Self::Flight {

@@ -42,7 +42,7 @@ fn batches() -> [Vec<u8>; 2] {
         Record::Bridge { id: 2, name: b"up", address: b"hub:1883", owes_retained: true },
         Record::Group { id: 3, name: b"work", filter: b"site/#", ended: false },
         Record::Scratch { queue: 4 },
-        Record::Subscription { session: 1, filter: b"site/#", options, identifier: 7, owes_retained: false },
+        Record::Subscription { session: 1, filter: b"site/#", options, identifier: 7 },
         Record::Will { session: 1, delay: 600, message: &message(b"gone") },
         Record::Received { session: 1, packet_id: 9 },
         Record::Flight {

@@ -90,13 +90,7 @@ fn sessions_queues_and_retained_messages_are_found() {
 
         let (all, options) = (records(&store), SubscriptionOptions::from_byte(0x0D).unwrap());
         let (session, filter) = (number(&store, "five"), b"site/a");
-        assert!(all.contains(&Record::Subscription {
-            session,
-            filter,
-            options,
-            identifier: 7,
-            owes_retained: false
-        }));
+        assert!(all.contains(&Record::Subscription { session, filter, options, identifier: 7 }));
         assert!(all.contains(&Record::Received { session: number(&store, "half"), packet_id: 1 }));
         let has = |test: fn(&Record<'_>) -> bool| all.iter().any(test);
         assert!(has(|record| matches!(record, Record::Flight { packet_id: 1, message: None, .. })));

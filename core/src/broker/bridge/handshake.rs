@@ -8,6 +8,7 @@ use super::link::PROBE_INTERVAL;
 use super::{Phase, rules};
 use crate::broker::connection::{PeerLimits, Role, Stage};
 use crate::broker::disconnect::Ending;
+use crate::broker::walk::Walk;
 use crate::broker::{BridgeId, Broker};
 use crate::codec::{
     ConnAck, Connect, Filters, Packet, Properties, Publish, QoS, Reason, Version, Will, property,
@@ -329,10 +330,13 @@ impl Broker {
     fn begin_bridge_walks(&mut self, id: BridgeId) {
         let session = self.bridges[id].session;
         let rules = self.bridges[id].config.rules.clone();
+        // The queue has nothing of what only a new rule carries, and a repeat is better than a gap.
+        let until = core::mem::take(&mut self.bridges[id].has_new_rules).then_some(self.cx.last_arrival);
         for (index, rule) in
             rules.iter().enumerate().filter(|(_, rule)| rule.covers(Way::Out) && !rule.joins_local_group())
         {
-            self.add_walk(session, rule.local_filter().as_bytes(), None, index);
+            let filter = rule.local_filter().as_bytes().into();
+            self.add_walk(session, Walk { filter, until, rule: index, ..Walk::default() });
         }
     }
 
@@ -345,12 +349,7 @@ impl Broker {
         {
             return;
         }
-        // A flight from an earlier walk may be far older than the queue.
-        let live =
-            traffic.flights.iter().filter(|flight| flight.group.is_none() && flight.entry.was_queued());
-        let live = live.map(|flight| &flight.entry);
-        let oldest = live.chain(traffic.queue.front()).map(|entry| entry.message.get().arrival).min();
-        let until = oldest.map_or(self.cx.last_arrival, |oldest| oldest.before());
+        let until = traffic.oldest_queued().map_or(self.cx.last_arrival, |oldest| oldest.before());
         traffic.walks.iter_mut().for_each(|walk| walk.until = Some(until));
     }
 }

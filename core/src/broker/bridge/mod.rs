@@ -81,6 +81,7 @@ pub(super) struct Bridge {
     /// Outgoing QoS 2 identifiers that a far broker may still hold from when it was left for another.
     stranded: Vec<(String, Vec<u16>)>,
     owes_retained: bool,
+    has_new_rules: bool,
     /// SUBSCRIBE packets that await their answers, with their rules.
     subscribing: Vec<(u16, usize)>,
     /// When a message last crossed, when anything was last sent, and when an unanswered PINGREQ was.
@@ -170,6 +171,7 @@ impl Broker {
             far_address: far_address.into(),
             stranded: Vec::new(),
             owes_retained,
+            has_new_rules: false,
             subscribing: Vec::new(),
             active_at: now,
             spoke_at: now,
@@ -258,6 +260,7 @@ impl Broker {
         }
         self.drop_walks(session);
         if has_new_rules {
+            self.bridges[id].has_new_rules = true;
             self.owe_retained(id, true);
         }
         self.forget_if_told_to(id);
@@ -355,6 +358,20 @@ impl Broker {
         if core::mem::replace(&mut self.bridges[id].owes_retained, owes_retained) != owes_retained {
             self.store_bridge(id);
         }
+    }
+
+    /// Whether the value retained here for a topic is still on its way out, and so will replace the far
+    /// side's. If that one were retained here meanwhile, the two sides would end up swapping values.
+    pub(super) fn is_sending_retained(&self, id: BridgeId, topic: &[u8]) -> bool {
+        let (bridge, session) = (&self.bridges[id], &self.sessions[self.bridges[id].session]);
+        let Some(local) = self.retained.get(topic).map(|kept| kept.get()) else { return false };
+        *local.origin.client_id != *session.identity.client_id
+            && bridge.far_topics(topic).next().is_some()
+            && session
+                .traffic
+                .as_deref()
+                .and_then(|it| it.oldest_queued())
+                .is_some_and(|oldest| oldest <= local.arrival)
     }
 
     pub(super) fn bridge_sent_retained(&mut self, id: BridgeId) {

@@ -15,6 +15,10 @@ use crate::log::Escaped;
 const STRIKES: u16 = 5;
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// The most messages that wait for another try, unless the window is wider.
+const MOST_DEFERRED: u16 = 100;
+/// How long hang-ups say nothing about a message, once the far side has taken one that it had hung up on.
+const BENEFIT_OF_THE_DOUBT: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub(in crate::broker) struct Trouble {
@@ -24,6 +28,10 @@ pub(in crate::broker) struct Trouble {
     hang_ups: u8,
     /// Whether a deferred message was hung up on. Each is then tried alone, to see if it is the cause.
     has_suspects: bool,
+    /// Whether the last to fail was a deferred one.
+    was_retry: bool,
+    /// An MQTT 3 broker that is full hangs up on any message, and takes it later.
+    doubted_until: Instant,
     /// The deferred message that is out.
     retrying: Option<u16>,
     pub(super) retry_at: Instant,
@@ -33,10 +41,20 @@ pub(in crate::broker) struct Trouble {
     pub(super) is_switching: bool,
 }
 
+/// Whether a failure is the message's own fault. A far side that is full has nothing against it.
+#[derive(Clone, Copy, PartialEq)]
+enum Blame {
+    None,
+    Possible,
+    Certain,
+}
+
 impl Trouble {
-    /// New messages go first, as only their success can tell a bad message from a bad link.
+    /// Suspects and new messages take turns to go first on a link, which is when a far side that is
+    /// merely full has the most room.
     pub(super) fn link_came_up(&mut self, now: Instant) {
-        (self.retrying, self.is_switching, self.retry_at) = (None, false, now + SHORTEST_WAIT);
+        (self.retrying, self.is_switching) = (None, false);
+        self.retry_at = if core::mem::take(&mut self.was_retry) { now + SHORTEST_WAIT } else { now };
     }
 }
 
@@ -56,6 +74,7 @@ impl Bridge {
             && now >= self.trouble.retry_at
             && !flights.leg(Leg::Deferred).is_empty();
         flights.in_window() < self.window(u16::MAX).into()
+            && flights.leg(Leg::Deferred).len() < self.window_size.max(MOST_DEFERRED).into()
             && !is_clearing_the_way
             && !self.trouble.is_switching
     }
@@ -67,6 +86,9 @@ impl Bridge {
         self.active_at = now;
         if trouble.retrying.take_if(|retrying| *retrying == packet_id).is_some() {
             trouble.retry_at = now;
+            if trouble.has_suspects {
+                trouble.doubted_until = now + BENEFIT_OF_THE_DOUBT;
+            }
         }
     }
 }
@@ -122,11 +144,14 @@ impl Broker {
         bridge.last_error = Some(error);
         // The far side has forgotten the identifier, so the next try is a new PUBLISH.
         flight.dup = false;
-        if matches!(reason, Reason::TOPIC_INVALID | Reason::PAYLOAD_FORMAT_INVALID | Reason::PACKET_TOO_LARGE)
-        {
-            flight.entry.attempts = STRIKES;
-        }
-        self.defer(id, flight, Epitaph::Refused(reason));
+        let blame = match reason {
+            Reason::TOPIC_INVALID | Reason::PAYLOAD_FORMAT_INVALID | Reason::PACKET_TOO_LARGE => {
+                Blame::Certain
+            }
+            Reason::QUOTA_EXCEEDED | Reason::SERVER_BUSY | Reason::RATE_TOO_HIGH => Blame::None,
+            _ => Blame::Possible,
+        };
+        self.defer(id, flight, blame, Epitaph::Refused(reason));
     }
 
     /// The far side ended an open link. If one message was out alone, that one is suspected.
@@ -149,29 +174,34 @@ impl Broker {
                 Escaped(flight.entry.message.topic())
             );
             bridge.trouble.has_suspects = true;
-            self.defer(id, flight, Epitaph::HungUp);
+            let blame =
+                if self.cx.now < bridge.trouble.doubted_until { Blame::None } else { Blame::Possible };
+            self.defer(id, flight, blame, Epitaph::HungUp);
         }
     }
 
-    fn defer(&mut self, id: BridgeId, mut flight: Flight, epitaph: Epitaph) {
+    fn defer(&mut self, id: BridgeId, mut flight: Flight, blame: Blame, epitaph: Epitaph) {
         let (bridge, now) = (&mut self.bridges[id], self.cx.now);
         let (session, trouble) = (bridge.session, &mut bridge.trouble);
-        let was_retry = trouble.retrying.take_if(|retrying| *retrying == flight.packet_id).is_some();
-        // While nothing gets through, the fault is not the message's.
-        if flight.entry.attempts == 0 || flight.failed_at != trouble.delivered as u16 {
-            flight.entry.attempts += 1;
-        } else if was_retry {
+        trouble.was_retry = trouble.retrying.take_if(|retrying| *retrying == flight.packet_id).is_some();
+        // While nothing gets through, a failure says nothing about the message.
+        let is_stuck = trouble.was_retry && flight.failed_at == trouble.delivered as u16;
+        let is_strike = blame == Blame::Possible && !is_stuck;
+        if is_stuck {
             trouble.wait = (trouble.wait * 2).clamp(SHORTEST_WAIT, LONGEST_WAIT);
             trouble.retry_at = now + trouble.wait;
         }
+        flight.entry.attempts += u16::from(is_strike);
         (flight.failed_at, flight.sent_at) = (trouble.delivered as u16, now);
-        let window = bridge.window_size;
-        let flights = &mut self.sessions[session].traffic(&mut self.cx).flights;
-        let is_clogged = was_retry && flights.leg(Leg::Deferred).len() + 1 >= window.into();
-        if flight.entry.attempts >= STRIKES {
+        let traffic = self.sessions[session].traffic(&mut self.cx);
+        let is_clogged = traffic.flights.leg(Leg::Deferred).len() + 1
+            >= bridge.window_size.max(MOST_DEFERRED).into()
+            && traffic.flights.is_all_sent()
+            && !traffic.queue.is_drained();
+        if blame == Blame::Certain || flight.entry.attempts >= STRIKES {
             let (owner, entry) = self.land(session, flight);
             self.bury(owner, entry, epitaph);
-        } else if is_clogged && flights.leg(Leg::Due).is_empty() && self.has_fresh_messages(session) {
+        } else if is_clogged && trouble.was_retry && !is_strike {
             // It goes to the back of the queue, so that one that has not been tried can have its place.
             let (owner, entry) = self.land(session, flight);
             let (queue, cx) = self.queue(owner);
@@ -186,9 +216,5 @@ impl Broker {
             );
         }
         self.wake(Owner::Session(session));
-    }
-
-    fn has_fresh_messages(&self, session: crate::broker::SessionId) -> bool {
-        self.sessions[session].traffic.as_deref().is_some_and(|traffic| !traffic.queue.is_drained())
     }
 }

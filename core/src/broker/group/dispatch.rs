@@ -10,6 +10,7 @@ use crate::broker::route::{self, Parcel};
 use crate::broker::{Broker, GroupId, Owner, SessionId};
 use crate::codec::{QoS, Reason, Violation};
 use crate::config::Strategy;
+use crate::hash::TextHasher;
 use crate::queue::Entry;
 use crate::status::Loss;
 use crate::store::Label;
@@ -36,12 +37,12 @@ impl Group {
         route::label(config, self.members[&member].terms, qos, retain)
     }
 
-    fn sticky_key<'a>(&self, topic: &'a [u8], publisher: &'a [u8]) -> Option<&'a [u8]> {
-        match self.settings.strategy {
-            Strategy::RoundRobin => None,
-            Strategy::StickyTopic => Some(topic),
-            Strategy::StickyPublisher => Some(publisher),
-        }
+    /// A message's place on the ring.
+    fn point(&self, hasher: &TextHasher, topic: &[u8], publisher: &[u8]) -> u64 {
+        hasher.scatter(
+            u32::MAX,
+            if self.settings.strategy == Strategy::StickyTopic { topic } else { publisher },
+        )
     }
 }
 
@@ -58,15 +59,6 @@ impl Broker {
         } else {
             self.dispatch(id);
             self.shed(owner);
-            // What is left over the limit has been set aside, and is the oldest of all.
-            let group = &self.groups[id];
-            if self.must_shed(owner)
-                && !group.queue.has_tail()
-                && (group.aside_bytes() > 0 || group.queue.has_passed())
-            {
-                self.reconsider(id);
-                self.shed(owner);
-            }
         }
         self.load_tail(owner);
     }
@@ -111,7 +103,9 @@ impl Broker {
     }
 
     fn give_by_key(&mut self, id: GroupId, entry: Entry) {
-        let member = self.keeper(id, &entry.message.get(), entry.label);
+        let message = entry.message.get();
+        let key = self.groups[id].point(&self.hasher, message.topic, message.origin.client_id);
+        let member = self.keeper(id, key, &message, entry.label);
         let entry = match member.filter(|member| self.groups[id].ready.contains(member)) {
             Some(member) => self.give(id, member, entry).err().map(|(entry, _)| entry),
             None => Some(entry),
@@ -145,9 +139,8 @@ impl Broker {
     }
 
     /// The member that a sticky key belongs to: the first on the ring after it that is fit.
-    fn keeper(&mut self, id: GroupId, message: &Message<'_>, like: Label) -> Option<SessionId> {
-        let key = self.groups[id].sticky_key(message.topic, message.origin.client_id)?;
-        let mut point = (self.hasher.scatter(u32::MAX, key), *self.groups[id].online.first()?);
+    fn keeper(&mut self, id: GroupId, key: u64, message: &Message<'_>, like: Label) -> Option<SessionId> {
+        let mut point = (key, *self.groups[id].online.first()?);
         for step in 0..self.groups[id].ring.len() {
             let ring = &self.groups[id].ring;
             point = *ring.range((Excluded(point), Unbounded)).next().or(ring.first())?;
@@ -193,8 +186,28 @@ impl Broker {
         }
     }
 
+    /// Drops the oldest entry of a full group, which is one that nobody could take if there is any.
+    pub(in crate::broker) fn shed_from_group(&mut self, id: GroupId) -> bool {
+        let group = &mut self.groups[id];
+        if let Some(entry) = group.parked.pop_front() {
+            group.parked_bytes -= entry.message.len();
+            self.lose(Owner::Group(id), entry, Loss::Oldest);
+            return true;
+        } else if group.queue.has_passed() && !group.queue.has_tail() {
+            group.is_clearing = true;
+            self.reconsider(id);
+        }
+        self.drop_front(Owner::Group(id), Loss::Oldest)
+    }
+
     /// Keeps an entry for a member that is full, or for whoever comes next if there is none.
     fn set_aside(&mut self, id: GroupId, member: Option<SessionId>, entry: Entry) {
+        if self.groups[id].is_clearing && member.is_none() {
+            if self.groups[id].queue.total().bytes > self.limit(Owner::Group(id)) / 16 * 15 {
+                return self.lose(Owner::Group(id), entry, Loss::Oldest);
+            }
+            self.groups[id].is_clearing = false;
+        }
         let (group, budget) = (&mut self.groups[id], &mut self.cx.ledger.budget);
         if let Some(member) = member {
             group.waiting_bytes += entry.message.len();
@@ -209,10 +222,12 @@ impl Broker {
     #[inline]
     pub(in crate::broker) fn pull_from_groups(&mut self, member: SessionId) {
         for _ in 0..self.sessions[member].traffic.as_deref().map_or(0, |traffic| traffic.stalled.len()) {
-            let Some(receiver) = receiver!(self, member).filter(|receiver| receiver.outbox_has_room()) else {
+            let Some(&id) = self.sessions[member].traffic(&mut self.cx).stalled.front() else { return };
+            let qos = self.groups[id].members[&member].terms.options.qos.min(QoS::AtLeastOnce);
+            let Some(receiver) = receiver!(self, member).filter(|receiver| receiver.has_room(qos)) else {
                 return;
             };
-            let Some(id) = receiver.session.traffic(receiver.cx).stalled.pop_front() else { return };
+            receiver.session.traffic(receiver.cx).stalled.pop_front();
             if self.send_waiting(id, member) {
                 self.groups[id].ready.insert(member);
             }
@@ -260,9 +275,8 @@ impl Broker {
             self.first_fit(id, parcel.message, like, keeps_up)
                 .or_else(|| self.first_fit(id, parcel.message, like, can_hold))
         } else {
-            let client_id = &publisher.to_vec();
-            let origin = crate::Origin { client_id, ..parcel.message.origin };
-            self.keeper(id, &Message { origin, ..*parcel.message }, like)
+            let key = self.groups[id].point(&self.hasher, parcel.message.topic, publisher);
+            self.keeper(id, key, parcel.message, like)
         };
         let group = &mut self.groups[id];
         let Some(member) = member else {

@@ -9,9 +9,9 @@ use core::mem::take;
 
 use super::dead_letter::{self, Epitaph};
 use super::receiver::Share;
-use super::session::Traffic;
 use super::{Broker, GroupId, Owner, SessionId};
 use crate::budget::{Audit, footprint};
+use crate::codec::QoS;
 use crate::config::{ShareSettings, Strategy, WhenFull};
 use crate::filters::{FilterId, Terms};
 use crate::log::Escaped;
@@ -54,6 +54,9 @@ pub(super) struct Group {
     /// Entries that no online member can take, and that cannot be left to the store.
     parked: VecDeque<Entry>,
     parked_bytes: usize,
+    /// Whether what was left to the store is being read back to drop the oldest. A sixteenth of the limit
+    /// goes each time, so that the reading is not done again for every new message.
+    is_clearing: bool,
     pub redeliveries: u64,
     pub dead_letters: u64,
 }
@@ -131,7 +134,7 @@ impl Broker {
         let Some(name) = filter.share else { return 0 };
         let is_sticky = self.cx.config.sharing.settings(name).strategy != Strategy::RoundRobin;
         let group = if self.find_group(filter).is_some() { 0 } else { Group::cost_of(filter) };
-        MEMBER_COST + size_of::<Traffic>() + group + if is_sticky { POINTS as usize * POINT_COST } else { 0 }
+        MEMBER_COST + group + if is_sticky { POINTS as usize * POINT_COST } else { 0 }
     }
 
     /// A group that has already ended, until [`open_group`](Self::open_group) gives it a filter to listen on.
@@ -155,6 +158,7 @@ impl Broker {
             waiting_bytes: 0,
             parked: VecDeque::new(),
             parked_bytes: 0,
+            is_clearing: false,
             redeliveries: 0,
             dead_letters: 0,
         })
@@ -184,6 +188,17 @@ impl Broker {
         if !self.groups[id].queue.is_durable() && self.cx.ledger.journal.has_store() {
             self.groups[id].queue.set_durable(&mut self.cx.ledger, true);
             self.cx.ledger.journal.put(self.groups[id].record());
+            let is_in_flight = self.groups[id].queue.total() != self.groups[id].queue.waiting();
+            for session in
+                self.connections.iter().take_while(|_| is_in_flight).filter_map(|(_, it)| it.session)
+            {
+                let flights = self.sessions[session].traffic.iter_mut().flat_map(|it| it.flights.iter_mut());
+                for flight in
+                    flights.filter(|flight| flight.group == Some(id) && flight.label.qos < QoS::ExactlyOnce)
+                {
+                    self.groups[id].queue.store_loose(&mut self.cx.ledger.journal, &mut flight.entry);
+                }
+            }
             self.reconsider(id);
         }
     }

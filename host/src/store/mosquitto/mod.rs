@@ -201,8 +201,7 @@ impl<'a> Import<'a> {
         self.subscriptions.push(subscription);
         // A bridge's come from its `topic` lines.
         if let Some(&Owner { id: session, is_bridge: false, .. }) = self.owners.get(client_id) {
-            Record::Subscription { session, filter, options, identifier, owes_retained: false }
-                .put(&mut self.batch);
+            Record::Subscription { session, filter, options, identifier }.put(&mut self.batch);
             self.summary.subscriptions += 1;
         }
     }
