@@ -7,12 +7,12 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hikyaku_blackbox::{Broker, Client, Login, Message, Program, Version, eventually, on_both};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::streams::{tls_client, websocket};
+use crate::streams::{secure, tls_client, websocket};
 use crate::tls::serving;
 
 on_both!(
@@ -23,6 +23,8 @@ on_both!(
     slow_readers,
     #[ignore = "heavy"]
     half_sent_packets,
+    #[ignore = "heavy"]
+    half_sent_handshakes,
     #[ignore = "heavy"]
     topics_of_slashes,
     #[ignore = "heavy"]
@@ -48,14 +50,16 @@ fn witnessed<T: Send>(broker: &Broker, abuse: impl FnOnce() -> T + Send) -> T {
 
     let [mut writer, mut reader] = ["witness-writer", "witness-reader"].map(|id| broker.client(id).connect());
     reader.subscribe("witness", 1);
-    let mut count = 0;
+    let (mut count, mut longest) = (0, Duration::ZERO);
     let mut testify = || {
+        let start = Instant::now();
         count += 1;
         writer.publish("witness", count.to_string(), 1);
         assert_eq!(reader.receive().text(), count.to_string());
+        longest = longest.max(start.elapsed());
         thread::sleep(Duration::from_millis(10));
     };
-    thread::scope(|scope| {
+    let held = thread::scope(|scope| {
         let abuser = scope.spawn(abuse);
         while !abuser.is_finished() {
             testify();
@@ -63,7 +67,9 @@ fn witnessed<T: Send>(broker: &Broker, abuse: impl FnOnce() -> T + Send) -> T {
         let held = abuser.join().unwrap();
         (0..20).for_each(|_| testify());
         held
-    })
+    });
+    println!("the witness got {count} messages, and waited {longest:.0?} at most");
+    held
 }
 
 /// The same under the cap, which the system enforces on the heap and the stacks. Afterwards a newcomer is served.
@@ -72,8 +78,11 @@ fn capped<T: Send>(program: Program, abuse: impl FnOnce(&Broker) -> T + Send) {
         "memory_limit {}
          connection_messages false
          listener $PORT2 127.0.0.1
-         protocol websockets",
-        CAP / 2
+         protocol websockets
+         listener $PORT3 127.0.0.1
+         {}",
+        CAP / 2,
+        serving("server")
     ));
     broker.start_limited(&format!("-d {}", CAP / 1024));
     drop(witnessed(&broker, || abuse(&broker)));
@@ -209,6 +218,22 @@ fn half_sent_packets(program: Program) {
         let connect = [&b"\x10\x90\xa1\x0f\0\x04MQTT\x05"[..], &[0; 249_000]].concat();
         let strangers: Vec<_> = (0..400).map(|_| send_and_stall(&login(0), &connect)).collect();
         (plain, framed, strangers)
+    });
+}
+
+/// 300 MiB of TLS hellos and HTTP requests that never end, which the core does not see.
+fn half_sent_handshakes(program: Program) {
+    capped(program, |broker| {
+        // Four records of 16,000 bytes, of a ClientHello that claims 65,000.
+        let record = |start: &[u8]| [b"\x16\x03\x01\x3e\x80", start, &vec![0; 16_000 - start.len()]].concat();
+        let hello = [record(b"\x01\0\xfd\xe8"), record(b""), record(b""), record(b"")].concat();
+        let request = format!("GET / HTTP/1.1\r\nCookie: {:32000}", "").into_bytes();
+        let [_, websocket, tls] = broker.ports.each_ref().map(|port| broker.client("").port(port.number));
+        let openings = std::iter::repeat_n((&tls, &hello), 4_500)
+            .chain(std::iter::repeat_n((&websocket, &request), 1_000));
+        let stalled: Vec<_> = openings.map(|(login, bytes)| send_and_stall(login, bytes)).collect();
+        // Handshakes take turns, so once this one has succeeded or been refused, the others have been read.
+        (stalled, tls.try_connect_over(secure(&tls, "ca", None)))
     });
 }
 
