@@ -13,6 +13,7 @@ mod groups;
 mod kills;
 mod listeners;
 mod main_job;
+mod operator;
 mod peers;
 mod reload;
 mod service;
