@@ -1,0 +1,166 @@
+//! What must be true once the faults have stopped.
+
+use hikyaku_core::status::{BridgeState, Loss, Status};
+
+use super::ledger::{Claim, Debt, Entry, Sink};
+use super::session::Standing;
+use super::{BRIDGE, Checker};
+use crate::letter;
+use crate::marks::Mark;
+use crate::plan::{BRIDGE_USER, Rights, USERS};
+
+/// The broker's counters of losses over all its lives. Each unpaid debt uses up one.
+pub type Excuses = [u64; Loss::ALL.len()];
+
+/// What outside this broker may rightly hold its messages back.
+#[derive(Default)]
+pub struct Obstacles {
+    /// The ACL of the bridge's far side.
+    pub far_rights: Rights,
+    /// Whether some broker has refused messages for want of room. An MQTT 3 link then keeps breaking.
+    pub links_jammed: bool,
+    /// Whether the disk has ever been short of room or failed.
+    pub disk_troubled: bool,
+}
+
+impl Checker {
+    /// Fails unless every debt is paid, cannot be paid yet, or was lost by a rule and counted.
+    pub fn audit_debts(
+        &self,
+        status: &Status,
+        mut excuses: Excuses,
+        outside: &Obstacles,
+    ) -> Result<(), String> {
+        let idle = status.bridges.iter().find(|bridge| bridge.state == BridgeState::Idle);
+        let mut waiting = idle.map_or(0, |bridge| bridge.backlog.messages);
+        let is_below = |bridge: &hikyaku_core::config::Bridge| waiting < bridge.threshold;
+        assert!(
+            self.site.settings.bridges.iter().all(is_below),
+            "a lazy bridge sleeps on {waiting} messages"
+        );
+        let debts =
+            self.ledger.entries.iter().flat_map(|entry| entry.claims.iter().map(move |claim| (entry, claim)));
+        let unpaid =
+            debts.filter(|(entry, claim)| claim.debt == Debt::Owed && !self.is_held(entry, claim, outside));
+        let mut unpaid: Vec<_> =
+            unpaid.map(|(entry, claim)| (self.rules(entry, claim, outside), entry, claim)).collect();
+        // Those with the fewest excuses choose first.
+        unpaid.sort_by_key(|(rules, ..)| rules.len());
+        for (rules, entry, claim) in unpaid {
+            if let Some(rule) = rules.into_iter().find(|&rule| excuses[rule] > 0) {
+                excuses[rule] -= 1;
+            } else if claim.sink == Sink::Session(BRIDGE) && waiting > 0 {
+                waiting -= 1;
+            } else {
+                return Err(format!("m{} is still owed to {}", entry.letter, self.name(claim.sink)));
+            }
+        }
+        Ok(())
+    }
+
+    fn name(&self, sink: Sink) -> &str {
+        match sink {
+            Sink::Session(BRIDGE) => "the bridge",
+            Sink::Session(session) => &self.sessions[session].client_id,
+            Sink::Group(group) => &self.site.groups[group].name,
+        }
+    }
+
+    /// Whether nobody who is there can take the message.
+    fn is_held(&self, entry: &Entry, claim: &Claim, outside: &Obstacles) -> bool {
+        let is_bridge =
+            |session: usize| session == BRIDGE || self.sessions[session].client_id.starts_with("site");
+        let hidden_if_dead = !self.rights().allow(USERS[0], &entry.topic);
+        match claim.sink {
+            Sink::Session(session) if outside.links_jammed && is_bridge(session) => true,
+            Sink::Session(BRIDGE) => {
+                let (root, leaf) = entry.topic.split_once('/').expect("two levels");
+                let route =
+                    self.site.routes.iter().find(|route| route.local == root).expect("it has a claim");
+                hidden_if_dead || !outside.far_rights.allow(BRIDGE_USER, &[route.remote, leaf].join("/"))
+            }
+            Sink::Session(_) => false,
+            Sink::Group(_) => {
+                let mut members = self.sessions.iter().enumerate().filter(|(_, session)| {
+                    let mut own = session.subscriptions.iter();
+                    own.any(|own| own.sink == claim.sink && own.standing > Standing::Absent)
+                });
+                let is_jammed = outside.links_jammed && members.clone().any(|(number, _)| is_bridge(number));
+                let is_wanted =
+                    members.any(|(_, member)| member.can_take(self.rights(), &entry.topic, entry.len));
+                is_jammed || hidden_if_dead || !is_wanted
+            }
+        }
+    }
+
+    /// The rules by which this message may have been lost.
+    fn rules(&self, entry: &Entry, claim: &Claim, outside: &Obstacles) -> Vec<Loss> {
+        let is_clients = matches!(claim.sink, Sink::Session(session) if session != BRIDGE);
+        let is_cramped = outside.disk_troubled || self.site.is_short_of_memory();
+        let may_overflow = entry.is_will || (is_clients && self.site.limits_sessions()) || is_cramped;
+        let drops_oldest = match claim.sink {
+            Sink::Session(BRIDGE) => self.site.bridge_drops_oldest() || is_cramped,
+            Sink::Session(_) => false,
+            Sink::Group(_) => self.site.groups_drop_oldest() || is_cramped,
+        };
+        let rules =
+            [(Loss::Expired, entry.expires), (Loss::Oldest, drops_oldest), (Loss::QueueFull, may_overflow)];
+        rules.into_iter().filter_map(|(rule, applies)| applies.then_some(rule)).collect()
+    }
+
+    /// Fails while a handshake is unfinished, or a queue that could drain has not.
+    pub fn audit_rest(&self, status: &Status) -> Result<(), String> {
+        let is_busy = self.links.values().any(|link| {
+            !self.is_superseded(link) && !(link.unacknowledged.is_empty() && link.unanswered.is_empty())
+        });
+        let has_member = |name: &str| {
+            let mut subscriptions = self.sessions.iter().flat_map(|session| &session.subscriptions);
+            subscriptions.any(|own| own.sink == self.group_named(name) && own.standing > Standing::Absent)
+        };
+        let idle = status.bridges.iter().filter(|bridge| bridge.state == BridgeState::Idle);
+        let unmanned = status.groups.iter().filter(|group| !has_member(&group.name));
+        let held = idle.clone().map(|bridge| bridge.backlog).chain(unmanned.map(|group| group.backlog));
+        let stuck = status.queued_messages - held.map(|backlog| backlog.messages).sum::<u64>();
+        let is_down = |state| !matches!(state, BridgeState::Connected | BridgeState::Idle);
+        let mut sessions = self.sessions.iter().skip(idle.count());
+        if let Some(bridge) = status.bridges.iter().find(|bridge| is_down(bridge.state)) {
+            Err(format!("the bridge is down: {:?}", bridge.last_error))
+        } else if let Some(session) = sessions.find(|own| own.flights.values().any(|flight| !flight.in_doubt))
+        {
+            Err(format!("a QoS 2 delivery to {:?} is unfinished", session.client_id))
+        } else if is_busy {
+            Err("a message is unanswered".into())
+        } else if stuck > 0 {
+            Err(format!("{stuck} messages are still queued: {:?}", status.groups))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether this client is subscribed to a filter, in a group or not.
+    pub fn is_subscribed(&self, client_id: &str, filter: &str) -> bool {
+        let sessions = self.sessions.iter().filter(|session| session.client_id == client_id);
+        let mut subscriptions = sessions.flat_map(|session| &session.subscriptions);
+        subscriptions.any(|own| own.filter == filter && own.standing > Standing::Absent)
+    }
+
+    /// What the auditor was told is retained on a topic.
+    pub fn audited(&self, topic: &str) -> Option<&[u8]> {
+        self.retained.audited.get(topic).map(Vec::as_slice)
+    }
+
+    pub fn audited_count(&self) -> usize {
+        self.retained.audited.len()
+    }
+
+    /// Checks what the auditor was told, and forgets it.
+    pub fn audit_retained(&mut self) {
+        let audited = std::mem::take(&mut self.retained.audited);
+        self.marks.count(Mark::RetainedAudited, audited.len() as u64);
+        for (topic, candidates) in &self.retained.candidates {
+            let found = audited.get(topic).and_then(|payload| letter::read(topic.as_bytes(), payload));
+            let is_right = candidates.iter().any(|(_, letter)| *letter == found);
+            assert!(is_right, "{topic} retains {found:?}, which is none of {candidates:?}");
+        }
+    }
+}

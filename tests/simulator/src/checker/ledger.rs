@@ -1,0 +1,181 @@
+//! The books: which messages have arrived, and who may or must get them.
+
+use std::collections::BTreeMap;
+
+use hikyaku_core::codec::QoS;
+
+use super::Stamp;
+use crate::letter::Letter;
+
+/// What a message can be owed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sink {
+    /// A client's own subscriptions, or the bridge's.
+    Session(usize),
+    Group(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Debt {
+    None,
+    /// Owed as soon as the arrival with this stamp is acknowledged.
+    Pending(Stamp),
+    Owed,
+    Paid,
+}
+
+/// A sink's right to a message.
+#[derive(Debug)]
+pub struct Claim {
+    pub sink: Sink,
+    pub debt: Debt,
+    /// Whether the debt outlives a restart. That of a session goes with the session instead.
+    pub durable: bool,
+    /// The time of the arrival that made the debt.
+    pub since: u64,
+    /// Deliveries begun at QoS 2.
+    pub exact_copies: u32,
+    /// Other deliveries that the broker surely knows to be over. A crash may make it forget them.
+    pub loose_copies: u32,
+    /// The connection on which it was last sent.
+    pub sent_on: Option<Stamp>,
+    /// Whether a receiver has answered with a failure.
+    pub refused: bool,
+}
+
+impl Claim {
+    pub fn forgive(&mut self) {
+        if self.debt != Debt::Paid {
+            self.debt = Debt::None;
+        }
+    }
+}
+
+/// A message that has arrived, perhaps more than once.
+#[derive(Debug)]
+pub struct Entry {
+    pub letter: Letter,
+    pub topic: String,
+    pub len: usize,
+    pub qos: QoS,
+    pub retain: bool,
+    pub is_will: bool,
+    /// Whether its lifetime is short enough to run out.
+    pub expires: bool,
+    /// The session that published it.
+    pub source: usize,
+    pub first: Stamp,
+    pub last: Stamp,
+    /// How many times it came as a new message and was not refused. No sink may get it more often.
+    pub arrivals: u32,
+    pub claims: Vec<Claim>,
+}
+
+impl Entry {
+    pub fn claim(&self, sink: Sink) -> Option<&Claim> {
+        self.claims.iter().find(|claim| claim.sink == sink)
+    }
+
+    pub fn add_claim(&mut self, sink: Sink) {
+        if self.claim(sink).is_none() {
+            self.claims.push(Claim {
+                sink,
+                debt: Debt::None,
+                durable: true,
+                since: 0,
+                exact_copies: 0,
+                loose_copies: 0,
+                sent_on: None,
+                refused: false,
+            });
+        }
+    }
+
+    /// Whether its place among others is fixed. A retained message comes again with each subscription,
+    /// and a will has no moment of arrival that can be seen.
+    pub fn is_ordinary(&self) -> bool {
+        !self.retain && !self.is_will
+    }
+}
+
+/// What a PUBLISH from the broker carries: an entry, on account of a sink.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cargo {
+    pub entry: usize,
+    pub sink: Sink,
+    /// False for a retained copy or a dead letter, whose number is not limited.
+    pub counted: bool,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    /// In order of first arrival.
+    pub entries: Vec<Entry>,
+    by_letter: BTreeMap<Letter, usize>,
+}
+
+impl Ledger {
+    pub fn find(&self, letter: Letter) -> Option<usize> {
+        self.by_letter.get(&letter).copied()
+    }
+
+    /// The entry for a message, which is this one if it is new.
+    pub fn enter(&mut self, entry: Entry) -> usize {
+        *self.by_letter.entry(entry.letter).or_insert_with(|| {
+            self.entries.push(entry);
+            self.entries.len() - 1
+        })
+    }
+
+    /// Changes a claim, unless it went with its session.
+    pub fn update(&mut self, cargo: Cargo, change: impl FnOnce(&mut Claim)) {
+        let claims = &mut self.entries[cargo.entry].claims;
+        claims.iter_mut().find(|claim| claim.sink == cargo.sink).map(change);
+    }
+
+    /// Undoes the count of a QoS 2 delivery that may rightly be made again.
+    pub fn refund(&mut self, cargo: Cargo) {
+        self.update(cargo, |claim| {
+            claim.exact_copies = claim.exact_copies.saturating_sub(cargo.counted.into())
+        });
+    }
+
+    pub fn forgive(&mut self, sink: Sink, which: impl Fn(&Entry, &Claim) -> bool) {
+        for entry in &mut self.entries {
+            if let Some(at) = entry.claims.iter().position(|claim| claim.sink == sink && which(entry, claim))
+            {
+                entry.claims[at].forgive();
+            }
+        }
+    }
+
+    /// Takes away even the right to what has arrived so far.
+    pub fn strike_off(&mut self, sink: Sink) {
+        self.entries.iter_mut().for_each(|entry| entry.claims.retain(|claim| claim.sink != sink));
+    }
+
+    pub fn restart(&mut self, crashed: bool) {
+        for claim in self.entries.iter_mut().flat_map(|entry| &mut entry.claims) {
+            if !claim.durable {
+                claim.forgive();
+            }
+            if crashed {
+                claim.loose_copies = 0;
+            }
+        }
+    }
+}
+
+/// For each topic, what may be retained there: the last value that was acknowledged, or any later one.
+#[derive(Default)]
+pub struct Retained {
+    pub candidates: BTreeMap<String, Vec<(Stamp, Option<Letter>)>>,
+    /// The payloads that the auditor has been given.
+    pub audited: BTreeMap<String, Vec<u8>>,
+}
+
+impl Retained {
+    pub fn of(&mut self, topic: &str) -> &mut Vec<(Stamp, Option<Letter>)> {
+        self.candidates.entry(topic.into()).or_insert_with(|| vec![(0, None)])
+    }
+}

@@ -1,0 +1,221 @@
+//! Holds one broker to its promises, knowing only the packets that go in and out.
+//!
+//! When a message arrives, each session, group or bridge that may be subscribed gets a *claim* on it, and
+//! nothing may be delivered without one. When the broker acknowledges the message, the claims of those
+//! that are surely subscribed become *debts*, which only the receiver's acknowledgement pays. A bridge's
+//! debt is paid by the next broker, which takes on debts of its own, so the checks add up end to end.
+//!
+//! Packets are seen a little after the broker decides to send them, and a crash hides what it decided
+//! last. So the model keeps what is sure apart from what is possible, and accuses only when it is sure.
+
+mod audit;
+mod inbound;
+mod ledger;
+mod outbound;
+mod session;
+
+use std::collections::BTreeMap;
+
+use hikyaku_core::codec::{Ack, AckKind, Packet, Reason};
+use hikyaku_core::config::Direction;
+
+pub use self::audit::{Excuses, Obstacles};
+use self::ledger::{Ledger, Retained, Sink};
+use self::outbound::{Suspicion, Upset};
+use self::session::{Link, Session, Standing, Subscription};
+use crate::marks::{Mark, Marks};
+use crate::network::Socket;
+use crate::plan::{Rights, Site};
+
+/// Orders everything that one checker sees.
+type Stamp = u64;
+
+/// The milliseconds for which a connection that the broker has ended may stay open for its last output.
+const LINGER: u64 = 5000;
+
+/// The session of the site's own bridge. Without a bridge it has no subscriptions.
+const BRIDGE: usize = 0;
+
+/// How a connection came to its end.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    /// By either side's doing, or the network's.
+    Closed,
+    /// The broker was told to stop.
+    Stopped,
+    Crashed,
+}
+
+pub struct Checker {
+    site: Site,
+    /// The broker's clock.
+    now: u64,
+    stamp: Stamp,
+    /// Every ACL so far, with the moment from which it held.
+    rights: Vec<(Stamp, Rights)>,
+    /// By socket, from their CONNECT on.
+    links: BTreeMap<usize, Link>,
+    sessions: Vec<Session>,
+    ledger: Ledger,
+    retained: Retained,
+    upsets: Vec<(Stamp, Sink, Upset)>,
+    suspicions: Vec<Suspicion>,
+    pub marks: Marks,
+}
+
+impl Checker {
+    pub fn new(site: &Site) -> Self {
+        let outgoing = site.routes.iter().filter(|route| route.direction != Direction::In);
+        let subscriptions = outgoing.map(|route| Subscription {
+            filter: format!("{}/#", route.local),
+            sink: Sink::Session(BRIDGE),
+            qos: route.qos,
+            no_local: true,
+            standing: Standing::Sure,
+            changed: 0,
+        });
+        let bridge = Session { subscriptions: subscriptions.collect(), ends: u64::MAX, ..Session::default() };
+        Self {
+            site: site.clone(),
+            now: 0,
+            stamp: 0,
+            rights: vec![(0, site.rights.clone().unwrap_or_default())],
+            links: BTreeMap::new(),
+            sessions: vec![bridge],
+            ledger: Ledger::default(),
+            retained: Retained::default(),
+            upsets: Vec::new(),
+            suspicions: Vec::new(),
+            marks: Marks::default(),
+        }
+    }
+
+    pub fn set_time(&mut self, now: u64) {
+        self.now = now;
+    }
+
+    /// The broker has done all that was due by now.
+    pub fn caught_up(&mut self) {
+        for link in self.links.values_mut() {
+            link.prove_alive(self.now.saturating_sub(LINGER), &mut self.ledger);
+        }
+        if let Some(suspicion) = self.suspicions.iter().find(|suspicion| suspicion.until < self.now) {
+            panic!("{}", suspicion.charge);
+        }
+    }
+
+    /// A packet is handed to the broker.
+    pub fn heard(&mut self, socket: Socket, packet: Packet<'_>) {
+        self.stamp += 1;
+        if let Packet::Connect(connect) = packet {
+            return self.connect(socket, connect, false);
+        }
+        self.with_link(socket, |this, link| match packet {
+            Packet::ConnAck(connack) => this.far_connack(link, connack),
+            _ if this.is_superseded(link) => {}
+            Packet::Publish(publish) => this.arrive(link, publish),
+            Packet::Ack(ack @ Ack { kind: AckKind::PubRel, .. }) => this.release(link, ack),
+            Packet::Ack(ack) => this.receiver_answers(link, ack),
+            Packet::Subscribe(packet_id, _, filters) => this.subscribe(link, packet_id, filters),
+            Packet::Unsubscribe(packet_id, filters) => this.unsubscribe(link, packet_id, filters),
+            Packet::PingReq => link.pings.push_back(this.now),
+            Packet::Disconnect(..) => link.will = None,
+            _ => {}
+        });
+    }
+
+    /// The broker has written a packet of this size.
+    pub fn said(&mut self, socket: Socket, packet: Packet<'_>, size: usize) {
+        self.stamp += 1;
+        if let Packet::Connect(connect) = packet {
+            return self.connect(socket, connect, true);
+        }
+        self.with_link(socket, |this, link| match packet {
+            _ if size > link.login.max_packet => panic!("{size} bytes are more than the receiver allows"),
+            Packet::Disconnect(reason, _) => this.disconnect(reason),
+            Packet::Ack(ack @ Ack { kind: AckKind::PubAck | AckKind::PubRec, .. }) => this.answer(link, ack),
+            Packet::PingResp => {
+                let asked = link.pings.pop_front().expect("a PINGREQ before a PINGRESP");
+                link.prove_alive(asked, &mut this.ledger);
+            }
+            // The last output of a connection that was taken over. Its peer has stopped listening.
+            _ if this.is_superseded(link) => {}
+            Packet::ConnAck(connack) => this.connack(link, connack),
+            Packet::SubAck(packet_id, codes) if codes[0] < 0x80 => {
+                this.grant(link, packet_id, Standing::Sure)
+            }
+            Packet::UnsubAck(packet_id, _) => this.grant(link, packet_id, Standing::Absent),
+            Packet::Publish(publish) => this.deliver(link, publish),
+            Packet::Ack(ack @ Ack { kind: AckKind::PubRel, .. }) => this.released(link, ack),
+            _ => {}
+        });
+    }
+
+    fn with_link(&mut self, socket: Socket, work: impl FnOnce(&mut Self, &mut Link)) {
+        let mut link = self.links.remove(&socket.0).expect("a CONNECT before any other packet");
+        work(self, &mut link);
+        self.links.insert(socket.0, link);
+    }
+
+    /// Every peer keeps to the protocol, so no reason that blames one is true.
+    fn disconnect(&mut self, reason: Reason) {
+        match reason {
+            Reason::SESSION_TAKEN_OVER => self.marks.hit(Mark::Takeover),
+            Reason::KEEP_ALIVE_TIMEOUT => self.marks.hit(Mark::KeepAliveTimeout),
+            Reason::MALFORMED_PACKET
+            | Reason::PROTOCOL_ERROR
+            | Reason::RECEIVE_MAXIMUM_EXCEEDED
+            | Reason::TOPIC_ALIAS_INVALID
+            | Reason::PACKET_TOO_LARGE => panic!("a peer was sent away for: {reason}"),
+            _ => {}
+        }
+    }
+
+    pub fn closed(&mut self, socket: Socket, ending: Ending) {
+        self.stamp += 1;
+        if let Some(link) = self.links.remove(&socket.0) {
+            self.end_link(link, ending);
+        }
+    }
+
+    pub fn reloaded(&mut self, site: &Site) {
+        self.stamp += 1;
+        self.rights.push((self.stamp, site.rights.clone().unwrap_or_default()));
+        (0..self.sessions.len()).for_each(|session| self.waive_unreadable(session));
+        self.upset_all();
+    }
+
+    /// The broker is gone, and all its connections have been reported closed.
+    pub fn went_down(&mut self, ending: Ending) {
+        self.stamp += 1;
+        // The clock may resume from an earlier time, which brings no session back.
+        self.sessions
+            .iter_mut()
+            .filter(|session| session.ends <= self.now)
+            .for_each(|session| session.ends = 0);
+        self.ledger.restart(ending == Ending::Crashed);
+        self.upset_all();
+        self.suspicions.clear();
+    }
+
+    fn rights(&self) -> &Rights {
+        &self.rights.last().expect("there is a first").1
+    }
+}
+
+/// Whether a filter matches a topic [MQTT-4.7].
+fn matches(filter: &str, topic: &str) -> bool {
+    if topic.starts_with('$') && !filter.starts_with('$') {
+        return false;
+    }
+    let mut levels = topic.split('/');
+    for wanted in filter.split('/') {
+        match (wanted, levels.next()) {
+            ("#", _) => return true,
+            ("+", Some(_)) => {}
+            (wanted, level) if Some(wanted) == level => {}
+            _ => return false,
+        }
+    }
+    levels.next().is_none()
+}

@@ -1,0 +1,237 @@
+//! Messages that leave the broker: to whom, how often, in what order and how many at once.
+
+use hikyaku_core::codec::{Ack, AckKind, Publish, QoS};
+
+use super::ledger::{Cargo, Debt, Entry, Sink};
+use super::session::Link;
+use super::{BRIDGE, Checker, LINGER, Stamp, matches};
+use crate::letter::{self, Letter};
+use crate::marks::Mark;
+use crate::plan::AUDITOR;
+use crate::stream::text;
+
+/// Failures after which a bridge may give up on a message.
+const BRIDGE_ATTEMPTS: usize = 5;
+
+/// A QoS 2 delivery, as its receiver must remember it.
+pub struct Flight {
+    pub cargo: Option<Cargo>,
+    /// Whether its PUBREL has been sent.
+    pub released: bool,
+    /// Whether the broker may have forgotten it with the session.
+    pub in_doubt: bool,
+}
+
+/// Something that gives a group or bridge a reason to depart from the plain course.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Upset {
+    /// Messages may change places.
+    Disorder,
+    /// That, and a message may be charged an attempt.
+    Failure,
+}
+
+/// A fault, unless it is explained by connections that the broker has ended but not yet closed.
+pub struct Suspicion {
+    sink: Sink,
+    upset: Upset,
+    missing: usize,
+    pub until: u64,
+    pub charge: String,
+}
+
+impl Checker {
+    pub(super) fn deliver(&mut self, link: &mut Link, publish: Publish<'_>) {
+        let (letter, packet_id) = (letter::read(publish.topic, publish.payload), publish.packet_id);
+        let topic = self.local_name(link, text(publish.topic));
+        if publish.retain && self.sessions[link.session].client_id == AUDITOR {
+            self.retained.audited.insert(topic.clone(), publish.payload.into());
+        }
+        let cargo = letter.map(|letter| self.identify(link, letter, &topic, publish));
+        let flight = self.sessions[link.session].flights.get(&packet_id).filter(|_| packet_id != 0);
+        let is_resend = flight.is_some_and(|flight| flight.cargo == cargo && !flight.released);
+        let is_free = flight.is_none_or(|flight| flight.in_doubt);
+        assert!(is_resend || is_free, "packet identifier {packet_id} still belongs to a QoS 2 message");
+        assert!(!is_resend || is_free || publish.dup, "a repeat lacks the DUP flag"); // [MQTT-3.3.1-1]
+        if publish.qos > QoS::AtMostOnce {
+            let before = link.unacknowledged.insert(packet_id, cargo);
+            assert!(before.is_none(), "packet identifier {packet_id} is in use");
+            assert!(link.unacknowledged.len() <= link.window, "more than {} are in flight", link.window);
+        }
+        let flights = &mut self.sessions[link.session].flights;
+        if publish.qos == QoS::ExactlyOnce {
+            flights.insert(packet_id, Flight { cargo, released: false, in_doubt: false });
+        } else {
+            flights.remove(&packet_id);
+        }
+        if let Some(cargo) = cargo.filter(|cargo| cargo.counted) {
+            self.check_order(link, cargo);
+            self.count_copy(link, cargo, publish.qos, is_resend);
+        }
+    }
+
+    /// Finds on whose account a message is sent, and checks that this receiver may have it.
+    fn identify(&mut self, link: &Link, letter: Letter, topic: &str, publish: Publish<'_>) -> Cargo {
+        let number = self.ledger.find(letter).unwrap_or_else(|| panic!("m{letter} was never taken here"));
+        let entry = &self.ledger.entries[number];
+        assert!(entry.arrivals > 0 || entry.is_will, "m{letter} was refused and delivered");
+        assert!(link.session == BRIDGE || self.could_read(link, entry), "the ACL denies m{letter}");
+        let subscriptions = &self.sessions[link.session].subscriptions;
+        let subscription = subscriptions.iter().find(|subscription| matches(&subscription.filter, topic));
+        let subscription = subscription.unwrap_or_else(|| panic!("nothing was subscribed to {topic}"));
+        if let Some(dead) = topic.strip_prefix("$dead/") {
+            return self.identify_dead_letter(number, dead);
+        }
+        assert_eq!(entry.topic, topic, "m{letter} has the wrong topic");
+        assert!(entry.retain || !publish.retain, "m{letter} was not published to be retained");
+        assert!(
+            entry.retain || publish.qos == entry.qos.min(subscription.qos),
+            "m{letter} has the wrong QoS"
+        );
+        let is_retained_copy = publish.retain && subscription.sink == Sink::Session(link.session);
+        let counted = !is_retained_copy && !entry.is_will;
+        let has_claim = entry.claim(subscription.sink).is_some();
+        assert!(has_claim || !counted, "m{letter} came when its receiver was not subscribed");
+        Cargo { entry: number, sink: subscription.sink, counted }
+    }
+
+    /// By any ACL that has held while both the connection and the message were there.
+    fn could_read(&self, link: &Link, entry: &Entry) -> bool {
+        let held = self.rights.partition_point(|(from, _)| *from < link.number.max(entry.first)) - 1;
+        self.rights[held..].iter().any(|(_, rights)| rights.allow(&link.login.user, &entry.topic))
+    }
+
+    /// A dead letter pays the debt to the group or bridge that gave it up, which must have had cause.
+    fn identify_dead_letter(&mut self, number: usize, name: &str) -> Cargo {
+        let entry = &self.ledger.entries[number];
+        let owner = name.strip_suffix(&entry.topic).and_then(|owner| owner.strip_suffix('/'));
+        let sink = match owner.unwrap_or_else(|| panic!("m{} died as {name}", entry.letter)) {
+            "$bridge/up" => Sink::Session(BRIDGE),
+            group => self.group_named(group),
+        };
+        let (letter, first, claim) = (entry.letter, entry.first, entry.claim(sink));
+        assert!(claim.is_some() || entry.is_will, "m{letter} died in a queue that it was never in");
+        let failures = if sink == Sink::Session(BRIDGE) {
+            self.marks.hit(Mark::BridgeDeadLetter);
+            let too_large =
+                self.site.settings.bridges[0].max_packet_size.is_some_and(|most| entry.len > most);
+            if too_large { 0 } else { BRIDGE_ATTEMPTS }
+        } else {
+            self.marks.hit(Mark::GroupDeadLetter);
+            let may_end = !self.is_declared(sink) || entry.qos == QoS::ExactlyOnce;
+            let is_explained = may_end || claim.is_none_or(|claim| claim.refused);
+            if is_explained { 0 } else { self.site.settings.sharing.defaults.max_attempts.into() }
+        };
+        self.demand(sink, Upset::Failure, failures, first, || format!("m{letter} was given up too soon"));
+        Cargo { entry: number, sink, counted: false }
+    }
+
+    fn count_copy(&mut self, link: &Link, cargo: Cargo, qos: QoS, is_resend: bool) {
+        let Entry { letter, arrivals, .. } = self.ledger.entries[cargo.entry];
+        self.ledger.update(cargo, |claim| {
+            if claim.sent_on.replace(link.number).is_some() {
+                self.marks.hit(Mark::Redelivered);
+            }
+            if !is_resend {
+                assert!(claim.exact_copies < arrivals, "m{letter} was doubled at QoS 2");
+                assert!(
+                    claim.exact_copies + claim.loose_copies < arrivals,
+                    "m{letter} was repeated needlessly"
+                );
+                claim.exact_copies += u32::from(qos == QoS::ExactlyOnce);
+                claim.loose_copies += u32::from(qos == QoS::AtMostOnce);
+            }
+        });
+    }
+
+    /// One publisher's messages on one topic at one QoS keep their order (MQTT 5, section 4.6).
+    fn check_order(&mut self, link: &Link, cargo: Cargo) {
+        let (entry, later) = self.ledger.entries[cargo.entry..].split_first().expect("it is there");
+        if !entry.is_ordinary() || entry.claim(cargo.sink).is_some_and(|claim| claim.debt == Debt::Paid) {
+            return;
+        }
+        let is_own = cargo.sink == Sink::Session(link.session);
+        let overtook = |other: &&Entry| {
+            (other.source, other.qos) == (entry.source, entry.qos)
+                && other.first > entry.last
+                && other.is_ordinary()
+                && other.topic == entry.topic
+                && other.claim(cargo.sink).is_some_and(|claim| {
+                    claim.sent_on == Some(link.number) || (is_own && claim.debt == Debt::Paid)
+                })
+        };
+        let Some(other) = later.iter().find(overtook) else { return };
+        let charge = format!("m{} overtook m{}", other.letter, entry.letter);
+        match cargo.sink {
+            // A refusal, or two hang-ups, make a bridge try other messages first.
+            Sink::Session(BRIDGE) if entry.claim(cargo.sink).is_some_and(|claim| claim.refused) => {}
+            Sink::Session(BRIDGE) => self.demand(cargo.sink, Upset::Failure, 2, entry.first, || charge),
+            Sink::Session(_) => panic!("{charge}"),
+            Sink::Group(_) => self.demand(cargo.sink, Upset::Disorder, 1, entry.first, || charge),
+        }
+    }
+
+    /// The receiver's PUBACK, PUBREC or PUBCOMP.
+    pub(super) fn receiver_answers(&mut self, link: &mut Link, ack: Ack) {
+        let (cargo, refused) =
+            (link.unacknowledged.get(&ack.packet_id).copied().flatten(), ack.reason.0 >= 0x80);
+        if ack.kind != AckKind::PubRec || refused {
+            link.unacknowledged.remove(&ack.packet_id);
+            self.sessions[link.session].flights.remove(&ack.packet_id);
+        }
+        let Some(cargo) = cargo.filter(|_| ack.kind != AckKind::PubComp) else { return };
+        if refused && ack.kind == AckKind::PubRec {
+            self.ledger.refund(cargo);
+        }
+        // A client may turn down its own copy. A group or bridge still answers for it.
+        if refused && (link.session == BRIDGE || cargo.sink != Sink::Session(link.session)) {
+            self.ledger.update(cargo, |claim| claim.refused = true);
+            return self.upset(cargo.sink, Upset::Failure);
+        }
+        self.marks.hit(if link.session == BRIDGE { Mark::Bridged } else { Mark::Delivered });
+        self.ledger.update(cargo, |claim| claim.debt = Debt::Paid);
+        if ack.kind == AckKind::PubAck {
+            link.unproven.push_back((self.now, cargo));
+        }
+    }
+
+    /// The broker's PUBREL.
+    pub(super) fn released(&mut self, link: &Link, ack: Ack) {
+        if let Some(flight) = self.sessions[link.session].flights.get_mut(&ack.packet_id) {
+            (flight.released, flight.in_doubt) = (true, false);
+        }
+    }
+
+    /// Asks for so many upsets since a moment. Those still missing must show within [`LINGER`].
+    fn demand(
+        &mut self,
+        sink: Sink,
+        upset: Upset,
+        count: usize,
+        since: Stamp,
+        charge: impl FnOnce() -> String,
+    ) {
+        let recent = self.upsets.iter().rev().take_while(|(stamp, ..)| *stamp > since);
+        let seen = recent.filter(|(_, whose, kind)| *whose == sink && *kind >= upset).count();
+        if seen < count {
+            let (missing, until) = (count - seen, self.now + LINGER);
+            self.suspicions.push(Suspicion { sink, upset, missing, until, charge: charge() });
+        }
+    }
+
+    pub(super) fn upset(&mut self, sink: Sink, upset: Upset) {
+        self.upsets.push((self.stamp, sink, upset));
+        self.suspicions.retain_mut(|suspicion| {
+            suspicion.missing -= usize::from(suspicion.sink == sink && upset >= suspicion.upset);
+            suspicion.missing > 0
+        });
+    }
+
+    pub(super) fn upset_groups(&mut self, session: usize, upset: Upset) {
+        self.sessions[session].groups().into_iter().for_each(|sink| self.upset(sink, upset));
+    }
+
+    pub(super) fn upset_all(&mut self) {
+        (0..self.site.groups.len()).for_each(|group| self.upset(Sink::Group(group), Upset::Disorder));
+    }
+}

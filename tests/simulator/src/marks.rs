@@ -1,0 +1,87 @@
+//! Counts of the rare paths, to show that the seeds reach them.
+
+use std::fmt;
+
+macro_rules! marks {
+    ($($mark:ident = $text:literal,)*) => {
+        #[derive(Clone, Copy)]
+        pub enum Mark {
+            $($mark,)*
+        }
+
+        const NAMES: &[&str] = &[$($text),*];
+    };
+}
+
+marks! {
+    Delivered = "a client or an incoming bridge took a message",
+    Bridged = "a bridge passed a message on",
+    Redelivered = "a message was sent again",
+    Takeover = "a session was taken over",
+    KeepAliveTimeout = "a silent client was timed out",
+    ResumedInQoS2 = "a session resumed in the middle of QoS 2",
+    QoS2Repeated = "a publisher repeated a QoS 2 message",
+    FarSessionLostInQoS2 = "a bridge's far side lost the session in the middle of QoS 2",
+    MemberLeftWithWork = "a member left its group with messages in flight",
+    GroupDeadLetter = "a group's dead letter was read",
+    BridgeDeadLetter = "a bridge's dead letter was read",
+    WillOwed = "a will fell due",
+    RetainedAudited = "a retained message was read back",
+    WriteDenied = "the ACL denied a publish",
+    ReadDenied = "the ACL denied a queued message",
+    TooLarge = "a message was too large for its receiver",
+    Expired = "a message expired",
+    SessionExpired = "a session expired",
+    SessionFull = "a full queue dropped a new message",
+    OldestDropped = "a full queue dropped its oldest",
+    Refused = "a publisher was told of a refusal",
+    GroupFull = "a full group refused a message",
+    BridgeFull = "a full bridge refused a message",
+    StoreRefused = "a failing store refused a message",
+    MemoryRefused = "a message was refused for want of memory",
+    TailLoaded = "a queue's tail was loaded from the disk",
+    Paused = "reading was paused",
+    ShortWrite = "a socket took only part of the output",
+    Reload = "the configuration was reloaded",
+    CleanStop = "a broker stopped cleanly",
+    Crash = "a broker was killed",
+    PowerCut = "the power was cut",
+    StartFailed = "a start failed for a disk fault",
+    ClockJump = "the wall clock jumped across a restart",
+}
+
+/// How often each rare path was taken.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Marks([u64; NAMES.len()]);
+
+impl Default for Marks {
+    fn default() -> Self {
+        Self([0; NAMES.len()])
+    }
+}
+
+impl Marks {
+    pub(crate) fn hit(&mut self, mark: Mark) {
+        self.count(mark, 1);
+    }
+
+    pub(crate) fn count(&mut self, mark: Mark, times: u64) {
+        self.0[mark as usize] += times;
+    }
+
+    /// Adds the counts of another run.
+    pub fn add(&mut self, more: &Self) {
+        self.0.iter_mut().zip(more.0).for_each(|(count, more)| *count += more);
+    }
+
+    /// Each path in words, with its count.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        NAMES.iter().copied().zip(self.0)
+    }
+}
+
+impl fmt::Display for Marks {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.iter().try_for_each(|(path, count)| writeln!(out, "{count:>10}  {path}"))
+    }
+}

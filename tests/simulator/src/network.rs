@@ -1,0 +1,109 @@
+//! Byte streams that split, stall, fill up and break, as TCP does. They never reorder.
+
+use crate::dice::Dice;
+
+/// One end of a connection. Numbers are never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Socket(pub usize);
+
+impl Socket {
+    fn other_end(self) -> usize {
+        self.0 ^ 1
+    }
+}
+
+/// The bytes on their way to one socket.
+#[derive(Default)]
+struct Pipe {
+    bytes: Vec<u8>,
+    capacity: usize,
+    stalled_until: u64,
+    /// Nothing more will come.
+    ended: bool,
+    /// Nobody will read it.
+    abandoned: bool,
+}
+
+/// What a read finds.
+pub enum Read {
+    Nothing,
+    Bytes(Vec<u8>),
+    End,
+}
+
+#[derive(Default)]
+pub struct Network {
+    pipes: Vec<Pipe>,
+    /// Connections that wait to be accepted, with the site that they are for.
+    backlog: Vec<(usize, Socket)>,
+}
+
+impl Network {
+    pub fn connect(&mut self, site: usize, dice: &mut Dice) -> Socket {
+        let socket = Socket(self.pipes.len());
+        let mut pipe = || Pipe { capacity: dice.pick(&[64, 500, 4000, 64_000]), ..Pipe::default() };
+        self.pipes.extend([pipe(), pipe()]);
+        self.backlog.push((site, Socket(socket.other_end())));
+        socket
+    }
+
+    pub fn accept(&mut self, site: usize) -> Option<Socket> {
+        let first = self.backlog.iter().position(|(wanted, _)| *wanted == site)?;
+        Some(self.backlog.remove(first).1)
+    }
+
+    /// How many of the bytes there was room for.
+    pub fn write(&mut self, socket: Socket, bytes: &[u8]) -> usize {
+        let pipe = &mut self.pipes[socket.other_end()];
+        let count = bytes.len().min(pipe.capacity - pipe.bytes.len());
+        if !pipe.ended {
+            pipe.bytes.extend_from_slice(&bytes[..count]);
+        }
+        count
+    }
+
+    pub fn read(&mut self, socket: Socket, now: u64, dice: &mut Dice) -> Read {
+        let pipe = &mut self.pipes[socket.0];
+        if now < pipe.stalled_until {
+            Read::Nothing
+        } else if pipe.bytes.is_empty() {
+            if pipe.ended { Read::End } else { Read::Nothing }
+        } else if dice.one_in(4) {
+            Read::Bytes(pipe.bytes.drain(..dice.below(pipe.bytes.len()) + 1).collect())
+        } else {
+            Read::Bytes(std::mem::take(&mut pipe.bytes))
+        }
+    }
+
+    /// Closes in good order: the other end reads what was written first.
+    pub fn close(&mut self, socket: Socket) {
+        self.pipes[socket.0].abandoned = true;
+        self.pipes[socket.other_end()].ended = true;
+    }
+
+    /// Both ends find the connection gone, and what was on its way is lost.
+    pub fn cut(&mut self, socket: Socket) {
+        for end in [socket.0, socket.other_end()] {
+            self.pipes[end].bytes.clear();
+            self.pipes[end].ended = true;
+        }
+    }
+
+    /// Nothing reaches the socket before this time.
+    pub fn stall(&mut self, socket: Socket, until: u64) {
+        let pipe = &mut self.pipes[socket.0];
+        pipe.stalled_until = pipe.stalled_until.max(until);
+    }
+
+    /// Nothing passes again, and neither end is told.
+    pub fn silence(&mut self, socket: Socket) {
+        self.stall(socket, u64::MAX);
+        self.stall(Socket(socket.other_end()), u64::MAX);
+    }
+
+    /// Any socket that is still open.
+    pub fn victim(&self, dice: &mut Dice) -> Option<Socket> {
+        let open: Vec<_> = (0..self.pipes.len()).filter(|&end| !self.pipes[end].abandoned).collect();
+        (!open.is_empty()).then(|| Socket(dice.pick(&open)))
+    }
+}

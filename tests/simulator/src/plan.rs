@@ -1,0 +1,328 @@
+//! What a seed decides before the run: the brokers, their limits and bridges, and the clients.
+//!
+//! Each feature is left out of many seeds. A rule that allows a loss can then hide no bug in the others.
+
+use std::time::Duration;
+
+use hikyaku_core::Config;
+use hikyaku_core::acl::Acl;
+use hikyaku_core::codec::{QoS, SubscriptionOptions, Version};
+use hikyaku_core::config::{
+    Address, Bridge, DeclaredGroup, Direction, Limits, Restart, Rule, Secret, ShareSettings, StartType,
+    Strategy, WhenFull,
+};
+
+use crate::dice::Dice;
+use crate::letter::NARROW;
+
+/// A topic is a root and a leaf. Bridges swap the root.
+pub const ROOTS: [&str; 3] = ["a", "b", "c"];
+pub const LEAVES: [&str; 3] = ["x", "y", "z"];
+/// The leaf of wills, which is never denied.
+pub const WILL_LEAF: &str = "will";
+pub const USERS: [&str; 3] = ["ann", "bob", "cyd"];
+pub const BRIDGE_USER: &str = "edge";
+/// The client that reads retained messages at the end.
+pub const AUDITOR: &str = "auditor";
+
+const VERSIONS: [Version; 4] = [Version::V31, Version::V311, Version::V5, Version::V5];
+const RELIABLE: [QoS; 2] = [QoS::AtLeastOnce, QoS::ExactlyOnce];
+pub const ANY_QOS: [QoS; 5] = [QoS::AtMostOnce, RELIABLE[0], RELIABLE[0], RELIABLE[1], RELIABLE[1]];
+
+/// The pairs of a user and a topic that an ACL denies, for reading and writing alike.
+#[derive(Clone, Debug, Default)]
+pub struct Rights(Vec<(&'static str, String)>);
+
+impl Rights {
+    fn draw(dice: &mut Dice) -> Self {
+        let denial = |dice: &mut Dice| {
+            let user = if dice.one_in(6) { BRIDGE_USER } else { dice.pick(&USERS) };
+            (user, [dice.pick(&ROOTS), dice.pick(&LEAVES)].join("/"))
+        };
+        Self((0..dice.below(8)).map(|_| denial(dice)).collect())
+    }
+
+    pub fn allow(&self, user: &str, topic: &str) -> bool {
+        !self.0.iter().any(|(who, what)| *who == user && what == topic)
+    }
+
+    fn acl(&self) -> Acl {
+        let mut text = String::new();
+        for user in USERS.into_iter().chain([BRIDGE_USER]) {
+            text += &format!("user {user}\ntopic #\ntopic $SYS/#\ntopic read $dead/#\n");
+            let denied = self.0.iter().filter(|(who, _)| *who == user);
+            text.extend(denied.map(|(_, topic)| format!("topic deny {topic}\n")));
+        }
+        Acl::parse(&text).expect("a valid ACL")
+    }
+}
+
+/// A bridge's rule, in a form that owes nothing to the core's remapping.
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub local: &'static str,
+    pub remote: &'static str,
+    pub direction: Direction,
+    pub qos: QoS,
+    /// The far group that an incoming rule joins.
+    pub share: Option<String>,
+}
+
+/// A shared subscription that clients may join.
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub name: String,
+    pub root: &'static str,
+    pub declared: bool,
+}
+
+/// One broker.
+#[derive(Clone, Debug)]
+pub struct Site {
+    /// All but the ACL, which is written from `rights`.
+    pub settings: Config,
+    pub rights: Option<Rights>,
+    pub stored: bool,
+    pub groups: Vec<Group>,
+    /// The earlier site that its bridge dials. So the sites form a tree, in which nothing loops.
+    pub parent: Option<usize>,
+    pub routes: Vec<Route>,
+}
+
+impl Site {
+    pub fn draw(earlier: &[Site], dice: &mut Dice) -> Self {
+        let group =
+            |number| Group { name: format!("g{number}"), root: dice.pick(&ROOTS), declared: dice.one_in(2) };
+        let groups: Vec<_> = (0..2 + usize::from(earlier.is_empty())).map(group).collect();
+        let mut settings = Config {
+            limits: limits(dice),
+            queue_qos0_messages: dice.one_in(4),
+            sys_interval: dice.maybe(16, &[Duration::from_secs(10)]),
+            ..Config::default()
+        };
+        settings.listeners[0].checks_passwords = dice.one_in(3);
+        settings.sharing.defaults = sharing(dice);
+        settings.sharing.by_name = vec![("dead".into(), ShareSettings::default())];
+        settings.sharing.declared = (groups.iter().filter(|group| group.declared))
+            .map(|group| DeclaredGroup { name: group.name.clone(), filter: format!("{}/#", group.root) })
+            .collect();
+        let parent = (!earlier.is_empty()).then(|| dice.below(earlier.len()));
+        let routes = parent.map_or(Vec::new(), |parent| routes(&earlier[parent], dice));
+        settings.bridges.extend(parent.map(|_| bridge(earlier.len(), &routes, dice)));
+        let rights = dice.one_in(3).then(|| Rights::draw(dice));
+        Self { settings, rights, stored: !dice.one_in(10), groups, parent, routes }
+    }
+
+    pub fn config(&self) -> Config {
+        let mut config = self.settings.clone();
+        config.acls.extend(self.rights.as_ref().map(Rights::acl));
+        config.listeners[0].acl = self.rights.as_ref().map(|_| 0);
+        config
+    }
+
+    pub fn is_short_of_memory(&self) -> bool {
+        self.settings.limits.memory_limit < 1 << 20
+    }
+
+    pub fn limits_sessions(&self) -> bool {
+        let limits = &self.settings.limits;
+        limits.max_queued_messages.is_some() || limits.max_session_bytes < 1 << 20
+    }
+
+    pub fn groups_drop_oldest(&self) -> bool {
+        self.settings.sharing.defaults.queue_full == WhenFull::DropOldest
+    }
+
+    pub fn bridge_drops_oldest(&self) -> bool {
+        self.settings.bridges.iter().any(|bridge| bridge.queue_full == WhenFull::DropOldest)
+    }
+
+    /// Changes what an operator might between two reloads.
+    pub fn revise(&mut self, dice: &mut Dice) {
+        if let Some(rights) = &mut self.rights {
+            *rights = Rights::draw(dice);
+        }
+        if dice.one_in(2) {
+            self.settings.sharing.defaults.strategy = strategy(dice);
+        }
+        if let Some(bridge) = self.settings.bridges.first_mut().filter(|_| dice.one_in(2)) {
+            bridge.remote_password = Some(Secret::new(dice.seed().to_string()));
+        }
+    }
+}
+
+fn limits(dice: &mut Dice) -> Limits {
+    let usual = Limits::default();
+    Limits {
+        memory_limit: dice.pick(&[48 << 10, 64 << 10, 128 << 10, 512 << 10, usual.memory_limit]),
+        max_inflight_messages: dice.pick(&[1, 2, 5, 20]),
+        max_inflight_bytes: dice.maybe(8, &[100, 1000]),
+        receive_maximum: dice.pick(&[1, 3, 10, usual.receive_maximum]),
+        max_queued_messages: dice.maybe(16, &[2, 10]),
+        max_session_bytes: dice.maybe(16, &[1500, 6000]).unwrap_or(usual.max_session_bytes),
+        max_qos0_bytes: dice.maybe(4, &[300, 2000]).unwrap_or(usual.max_qos0_bytes),
+        connect_timeout: Duration::from_secs(10),
+        ..usual
+    }
+}
+
+fn strategy(dice: &mut Dice) -> Strategy {
+    dice.maybe(2, &[Strategy::StickyTopic, Strategy::StickyPublisher]).unwrap_or(Strategy::RoundRobin)
+}
+
+fn when_full(dice: &mut Dice) -> WhenFull {
+    if dice.one_in(4) { WhenFull::DropOldest } else { WhenFull::Refuse }
+}
+
+fn sharing(dice: &mut Dice) -> ShareSettings {
+    ShareSettings {
+        strategy: strategy(dice),
+        ack_timeout: dice.maybe(2, &[3, 8]).map(Duration::from_secs),
+        max_attempts: dice.pick(&[1, 2, 3, 20]),
+        max_queued_bytes: dice.maybe(5, &[1500, 6000]).unwrap_or(1 << 30),
+        queue_full: when_full(dice),
+    }
+}
+
+/// No two share a root on either side, so a message has one name on each site.
+fn routes(parent: &Site, dice: &mut Dice) -> Vec<Route> {
+    let roots = dice.shuffled(ROOTS).into_iter().zip(dice.shuffled(ROOTS)).take(1 + dice.below(3));
+    let route = |(local, remote)| {
+        let direction = dice.pick(&[Direction::Out, Direction::Out, Direction::In, Direction::Both]);
+        let group = parent.groups.iter().find(|group| group.root == remote);
+        let share = group.filter(|_| direction == Direction::In && dice.one_in(2));
+        let qos = dice.pick(if share.is_some() { &RELIABLE } else { &ANY_QOS });
+        Route { local, remote, direction, qos, share: share.map(|group| group.name.clone()) }
+    };
+    roots.map(route).collect()
+}
+
+fn bridge(site: usize, routes: &[Route], dice: &mut Dice) -> Bridge {
+    let rule = |route: &Route| {
+        let share = route.share.as_ref().map_or(String::new(), |name| format!("$share/{name}/"));
+        let (local, remote) = (format!("{}/", route.local), format!("{share}{}/", route.remote));
+        Rule::new("#", route.direction, route.qos, &local, &remote).expect("a valid rule")
+    };
+    let hosts = dice.pick::<&[_]>(&[&["hub"], &["hub"], &["hub", "nowhere"], &["nowhere", "hub"]]);
+    let only_out = routes.iter().all(|route| route.direction == Direction::Out);
+    let lazy = only_out && dice.one_in(2);
+    Bridge {
+        addresses: hosts.iter().map(|&host| Address { host: host.into(), port: 1883 }).collect(),
+        round_robin: dice.one_in(2),
+        rules: routes.iter().map(rule).collect(),
+        remote_username: Some(BRIDGE_USER.into()),
+        remote_password: Some(Secret::new("first")),
+        protocol_version: (!dice.one_in(5)).then(|| dice.pick(&VERSIONS)),
+        cleansession: dice.one_in(5),
+        keepalive_interval: dice.pick(&[5, 20]),
+        start_type: if lazy { StartType::Lazy } else { StartType::Automatic },
+        threshold: dice.pick(&[1, 4]),
+        idle_timeout: Duration::from_secs(dice.pick(&[1, 5])),
+        restart_timeout: Restart {
+            base: Duration::from_secs(1),
+            cap: Duration::from_secs(dice.pick(&[1, 3])),
+            stable: Duration::ZERO,
+        },
+        max_packet_size: dice.maybe(10, &[NARROW]),
+        max_topic_alias: dice.pick(&[0, 2, 10]),
+        receive_maximum: dice.maybe(2, &[1, 4]),
+        session_expiry_interval: dice.maybe(6, &[2, 15]),
+        max_inflight_messages: dice.maybe(2, &[1, 3]),
+        max_queued_bytes: dice.maybe(5, &[1500, 6000]),
+        queue_full: when_full(dice),
+        reload_immediately: dice.one_in(2),
+        ..Bridge::new("up", &format!("site{site}"))
+    }
+}
+
+/// A client's habits. Odds are per step, and 0 is never.
+#[derive(Clone, Debug)]
+pub struct Persona {
+    pub name: String,
+    pub site: usize,
+    pub version: Version,
+    pub user: &'static str,
+    /// Its usual Session Expiry Interval. Before MQTT 5 all that counts is whether this is 0.
+    pub expiry: u32,
+    /// No two match the same topic, so the checker can tell which one a message came by.
+    pub filters: Vec<(String, SubscriptionOptions)>,
+    pub receive_maximum: Option<u32>,
+    /// Whether it sets a Maximum Packet Size that large messages exceed.
+    pub narrow: bool,
+    pub publish_odds: u32,
+    /// The most messages that it leaves unacknowledged.
+    pub window: usize,
+    /// For coming back when it is offline.
+    pub return_odds: u32,
+    /// For each of its whims: to leave, unsubscribe, sulk, and so on.
+    pub whim_odds: u32,
+}
+
+impl Persona {
+    /// Only listens, and has no whims.
+    fn listener(name: &str, site: usize, filters: &[&str]) -> Self {
+        let options = SubscriptionOptions { qos: QoS::AtLeastOnce, ..SubscriptionOptions::default() };
+        Self {
+            name: name.into(),
+            site,
+            version: Version::V5,
+            user: USERS[0],
+            expiry: 0,
+            filters: filters.iter().map(|&filter| (filter.into(), options)).collect(),
+            receive_maximum: None,
+            narrow: false,
+            publish_odds: 0,
+            window: 0,
+            return_odds: 100,
+            whim_odds: 0,
+        }
+    }
+
+    pub fn undertaker(site: usize) -> Self {
+        Self::listener("undertaker", site, &["$share/dead/$dead/#"])
+    }
+
+    pub fn auditor(site: usize) -> Self {
+        Self::listener(AUDITOR, site, &["#", "$SYS/#"])
+    }
+
+    pub fn draw(number: usize, site: usize, plan: &Site, dice: &mut Dice) -> Self {
+        let version = dice.pick(&VERSIONS);
+        let is_v5 = version == Version::V5;
+        let plain = |filter: String, dice: &mut Dice| {
+            let (qos, no_local) = (dice.pick(&ANY_QOS), is_v5 && dice.one_in(4));
+            (filter, SubscriptionOptions { qos, no_local, ..SubscriptionOptions::default() })
+        };
+        let shared = |group: &Group, dice: &mut Dice| {
+            let options = SubscriptionOptions { qos: dice.pick(&RELIABLE), ..SubscriptionOptions::default() };
+            (format!("$share/{}/{}/#", group.name, group.root), options)
+        };
+        let mut filters = Vec::new();
+        if let Some(filter) = dice.maybe(6, &["#", "+/x", "+/+"]) {
+            filters.push(plain(filter.into(), dice));
+        } else {
+            for root in ROOTS {
+                let group = plan.groups.iter().find(|group| group.root == root && !dice.one_in(3));
+                if let Some(group) = group {
+                    filters.push(shared(group, dice));
+                } else if let Some(leaf) = dice.maybe(2, &["#", "+", "y"]) {
+                    filters.push(plain(format!("{root}/{leaf}"), dice));
+                }
+            }
+        }
+        Self {
+            name: format!("c{number}"),
+            site,
+            version,
+            user: dice.pick(&USERS),
+            expiry: dice.pick(&[0, 0, 2, 12, u32::MAX, u32::MAX, u32::MAX]),
+            filters,
+            receive_maximum: dice.maybe(2, &[1, 2, 6]),
+            narrow: is_v5 && dice.one_in(6),
+            publish_odds: dice.pick(&[0, 4, 12, 40]),
+            window: dice.pick(&[1, 3, 8]).min(plan.settings.limits.receive_maximum.into()),
+            return_odds: dice.pick(&[2, 10, 100]),
+            whim_odds: dice.pick(&[0, 150, 600]),
+        }
+    }
+}

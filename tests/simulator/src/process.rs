@@ -1,0 +1,249 @@
+//! One life of a broker: the loop that every runtime has, with the checker listening on each socket.
+
+use std::collections::VecDeque;
+use std::time::SystemTime;
+
+use hikyaku_core::codec::Version;
+use hikyaku_core::{Action, Broker, ConnectionId, Input, Instant, LoginTicket, Peer, Verdict};
+
+use crate::checker::{Checker, Ending};
+use crate::env::{Env, Phase};
+use crate::marks::Mark;
+use crate::network::{Read, Socket};
+use crate::storage::{Request, Storage};
+use crate::stream::{Brief, Stream};
+
+struct Wire {
+    id: ConnectionId,
+    socket: Socket,
+    version: Version,
+    heard: Stream,
+    said: Stream,
+    is_paused: bool,
+    /// Set only by [`Action::Send`], so that output which the broker does not announce is never sent.
+    has_output: bool,
+}
+
+impl Wire {
+    fn new(id: ConnectionId, socket: Socket) -> Self {
+        let (heard, said) = Default::default();
+        Self { id, socket, version: Version::V311, heard, said, is_paused: false, has_output: false }
+    }
+}
+
+/// What a process needs from the machine that it runs on, for one step.
+pub struct Host<'a> {
+    pub site: usize,
+    pub parent: Option<usize>,
+    pub wall: SystemTime,
+    pub checker: &'a mut Checker,
+    pub env: &'a mut Env,
+}
+
+impl Host<'_> {
+    fn note(&mut self, line: std::fmt::Arguments<'_>) {
+        self.env.note(format_args!("site{} {line}", self.site));
+    }
+}
+
+pub struct Process {
+    pub broker: Broker,
+    pub storage: Option<Storage>,
+    /// The broker's clock less the simulator's.
+    offset: u64,
+    now: Instant,
+    wires: Vec<Wire>,
+    /// Each with whether its address exists.
+    dials: VecDeque<(ConnectionId, bool)>,
+    logins: VecDeque<LoginTicket>,
+    /// Whether the broker has had an input since its actions were last drained.
+    is_stirred: bool,
+    is_stopping: bool,
+    pub has_stopped: bool,
+}
+
+impl Process {
+    pub fn new(broker: Broker, storage: Option<Storage>, now: Instant, env: &Env) -> Self {
+        Self {
+            broker,
+            storage,
+            offset: now.as_millis().wrapping_sub(env.now),
+            now,
+            wires: Vec::new(),
+            dials: VecDeque::new(),
+            logins: VecDeque::new(),
+            is_stirred: true,
+            is_stopping: false,
+            has_stopped: false,
+        }
+    }
+
+    pub fn handle(&mut self, input: Input<'_>) {
+        self.is_stirred = true;
+        self.is_stopping |= matches!(input, Input::Stop);
+        self.broker.handle(self.now, input);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping
+    }
+
+    pub fn step(&mut self, host: &mut Host<'_>) {
+        self.now = Instant::from_millis(host.env.now.wrapping_add(self.offset));
+        host.checker.set_time(self.now.as_millis());
+        let is_due = self.broker.deadline().is_some_and(|deadline| deadline <= self.now);
+        self.open_sockets(host);
+        self.read(host);
+        self.finish_jobs(host);
+        if is_due {
+            self.handle(Input::Tick);
+        }
+        let was_stirred = self.is_stirred;
+        self.drain(host);
+        while self.write(host) {
+            self.drain(host);
+        }
+        host.checker.caught_up();
+        if was_stirred && host.env.dice.one_in(16) {
+            self.broker.check_invariants();
+        }
+    }
+
+    fn open_sockets(&mut self, host: &mut Host<'_>) {
+        let env = &mut *host.env;
+        while let Some(socket) = env.network.accept(host.site) {
+            self.is_stirred = true;
+            match self.broker.accept(self.now, Peer { address: "peer", ..Peer::default() }) {
+                Some(id) => self.wires.push(Wire::new(id, socket)),
+                None => env.network.close(socket),
+            }
+        }
+        if let Some((id, exists)) = self.dials.pop_front_if(|_| env.dice.one_in(3)) {
+            let fails = env.phase == Phase::Aftermath || (env.phase == Phase::Storm && env.dice.one_in(8));
+            match host.parent.filter(|_| exists && !fails) {
+                Some(parent) => {
+                    self.wires.push(Wire::new(id, env.network.connect(parent, &mut env.dice)));
+                    self.handle(Input::Dialled(id));
+                }
+                None => self.handle(Input::Closed(id, Some("no route to the host"))),
+            }
+        }
+    }
+
+    fn read(&mut self, host: &mut Host<'_>) {
+        let mut wires = std::mem::take(&mut self.wires);
+        wires.retain_mut(|wire| {
+            let Wire { id, socket, .. } = *wire;
+            if wire.is_paused || host.env.dice.one_in(4) {
+                return true;
+            }
+            match host.env.network.read(socket, host.env.now, &mut host.env.dice) {
+                Read::Nothing => {}
+                Read::Bytes(bytes) => {
+                    wire.heard.feed(&bytes, &mut wire.version, |packet, _| {
+                        host.note(format_args!("[{}] <- {}", socket.0, Brief(packet)));
+                        host.checker.heard(socket, packet);
+                    });
+                    self.handle(Input::Received(id, &bytes));
+                }
+                Read::End => {
+                    self.handle(Input::Closed(id, None));
+                    self.hang_up(socket, "ends", host);
+                    return false;
+                }
+            }
+            true
+        });
+        self.wires = wires;
+    }
+
+    fn finish_jobs(&mut self, host: &mut Host<'_>) {
+        if let Some(ticket) = self.logins.pop_front_if(|_| host.env.dice.one_in(2)) {
+            let is_busy = host.env.phase == Phase::Storm && host.env.dice.one_in(20);
+            self.handle(Input::Authenticated(
+                ticket,
+                if is_busy { Verdict::Busy } else { Verdict::Accepted },
+            ));
+        }
+        while let Some(storage) = &mut self.storage
+            && let Some(answer) = storage.answers.pop_front_if(|_| !host.env.dice.one_in(4))
+        {
+            match &answer {
+                Input::Loaded(loaded) => host.note(format_args!("loaded {} items", loaded.items.len())),
+                other => host.note(format_args!("{other:?}")),
+            }
+            self.handle(answer);
+        }
+    }
+
+    fn drain(&mut self, host: &mut Host<'_>) {
+        if !std::mem::take(&mut self.is_stirred) {
+            return;
+        }
+        while let Some(action) = self.broker.next_action() {
+            self.perform(action, host);
+        }
+    }
+
+    fn perform(&mut self, action: Action, host: &mut Host<'_>) {
+        let mut change =
+            |id, change: fn(&mut Wire)| self.wires.iter_mut().filter(|wire| wire.id == id).for_each(change);
+        let mut request = |request| self.storage.as_mut().expect("a store").requests.push_back(request);
+        match action {
+            Action::Send(id) => change(id, |wire| wire.has_output = true),
+            Action::Pause(id) => {
+                host.env.marks.hit(Mark::Paused);
+                change(id, |wire| wire.is_paused = true);
+            }
+            Action::Resume(id) => change(id, |wire| wire.is_paused = false),
+            Action::Close(id) => {
+                self.dials.retain(|(dialled, _)| *dialled != id);
+                if let Some(at) = self.wires.iter().position(|wire| wire.id == id) {
+                    let socket = self.wires.remove(at).socket;
+                    self.hang_up(socket, "is closed", host);
+                }
+            }
+            Action::Dial { connection, address, .. } => {
+                self.dials.push_back((connection, address.host != "nowhere"))
+            }
+            Action::Authenticate(login) => self.logins.push_back(login.ticket),
+            Action::Store(batch) => {
+                host.note(format_args!("batch {}, awaited: {}", batch.number, batch.awaited));
+                request(Request::Store(batch, host.wall));
+            }
+            Action::Load(load) => request(Request::Load(load)),
+            Action::Log(_, line) => host.note(format_args!("log: {line}")),
+            Action::Stopped => self.has_stopped = true,
+        }
+    }
+
+    /// Whether any socket took anything.
+    fn write(&mut self, host: &mut Host<'_>) -> bool {
+        for wire in self.wires.iter_mut().filter(|wire| wire.has_output) {
+            let (socket, output) = (wire.socket, self.broker.output(wire.id));
+            wire.has_output = !output.is_empty();
+            let count = host.env.network.write(socket, output);
+            if count == 0 {
+                continue;
+            }
+            host.env.marks.count(Mark::ShortWrite, (count < output.len()).into());
+            wire.said.feed(&output[..count], &mut wire.version, |packet, size| {
+                host.note(format_args!("[{}] -> {}", socket.0, Brief(packet)));
+                host.checker.said(socket, packet, size);
+            });
+            self.broker.sent(wire.id, count);
+            self.is_stirred = true;
+        }
+        self.is_stirred
+    }
+
+    fn hang_up(&self, socket: Socket, how: &str, host: &mut Host<'_>) {
+        host.note(format_args!("[{}] {how}", socket.0));
+        host.env.network.close(socket);
+        host.checker.closed(socket, if self.is_stopping { Ending::Stopped } else { Ending::Closed });
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = Socket> {
+        self.wires.iter().map(|wire| wire.socket)
+    }
+}

@@ -1,0 +1,235 @@
+//! One run: a storm of faults, and then the proof that nothing was lost in it.
+
+use hikyaku_core::config::{Direction, StartType};
+use hikyaku_core::status::{Refusal, Status};
+
+use crate::checker::Obstacles;
+use crate::client::Client;
+use crate::env::{Env, Phase};
+use crate::node::Node;
+use crate::plan::{Persona, Rights, Site};
+
+/// The virtual milliseconds within which each phase after the storm must reach its goal.
+const PATIENCE: u64 = 400_000;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Cut,
+    Stall,
+    Silence,
+    /// Everything stands still for a while, as on a machine that is suspended.
+    Freeze,
+    Reload,
+    Stop,
+    Kill,
+    PowerCut,
+    PowerCutSoon,
+    SlowDisk,
+    FullDisk,
+    FailingDisk,
+}
+
+/// Each fault, the odds that a seed has it at all, and then its usual odds in a step.
+const FAULTS: [(Fault, u32, u32); 12] = [
+    (Fault::Cut, 2, 50),
+    (Fault::Stall, 2, 50),
+    (Fault::Silence, 3, 200),
+    (Fault::Freeze, 4, 400),
+    (Fault::Reload, 3, 150),
+    (Fault::Stop, 3, 300),
+    (Fault::Kill, 3, 300),
+    (Fault::PowerCut, 2, 300),
+    (Fault::PowerCutSoon, 3, 300),
+    (Fault::SlowDisk, 3, 200),
+    (Fault::FullDisk, 6, 300),
+    (Fault::FailingDisk, 6, 200),
+];
+
+pub struct World<'a> {
+    env: &'a mut Env,
+    nodes: Vec<Node>,
+    clients: Vec<Client>,
+}
+
+impl<'a> World<'a> {
+    pub fn new(env: &'a mut Env) -> Self {
+        let (mut sites, mut clients) = (Vec::new(), Vec::new());
+        for number in 0..env.dice.pick(&[1, 2, 2, 3]) {
+            let site = Site::draw(&sites, &mut env.dice);
+            env.note(format_args!("site{number} is {site:?}"));
+            clients.push(Client::new(Persona::undertaker(number)));
+            sites.push(site);
+        }
+        for number in 0..env.dice.within(3..=7) as usize {
+            let site = env.dice.below(sites.len());
+            let persona = Persona::draw(number, site, &sites[site], &mut env.dice);
+            env.note(format_args!("c{number} is {persona:?}"));
+            clients.push(Client::new(persona));
+        }
+        let nodes =
+            sites.into_iter().enumerate().map(|(number, site)| Node::new(number, site, env)).collect();
+        Self { env, nodes, clients }
+    }
+
+    pub fn run(mut self) {
+        self.storm();
+
+        self.enter(Phase::Calm);
+        self.nodes.iter_mut().for_each(|node| node.mend_disk(self.env));
+        self.clients.iter_mut().for_each(Client::resubscribe);
+        self.run_until(Self::debts_are_settled);
+
+        self.enter(Phase::Open);
+        for node in self.nodes.iter_mut().filter(|node| node.site.rights.is_some()) {
+            node.site.rights = Some(Rights::default());
+            node.reload(self.env);
+        }
+        self.run_until(|world| {
+            world.is_at_rest()?;
+            world.debts_are_settled()?;
+            world.bridges_are_subscribed()
+        });
+        self.audit_retained();
+
+        self.enter(Phase::Aftermath);
+        self.clients.clear();
+        self.nodes.iter_mut().filter(|node| node.site.stored).for_each(|node| node.cut_power(self.env));
+        self.audit_retained();
+        self.nodes.iter().for_each(|node| node.add_marks(&mut self.env.marks));
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        self.env.phase = phase;
+        self.env.note(format_args!("======== {phase:?}"));
+    }
+
+    fn step(&mut self, millis: u64) {
+        self.env.now += millis;
+        self.clients.iter_mut().for_each(|client| client.step(self.env));
+        self.nodes.iter_mut().for_each(|node| node.step(self.env));
+    }
+
+    fn storm(&mut self) {
+        let dice = &mut self.env.dice;
+        let faults = FAULTS
+            .map(|(fault, rarity, odds)| (fault, dice.maybe(rarity, &[odds / 3, odds, odds]).unwrap_or(0)));
+        for _ in 0..dice.within(200..=900) {
+            for (fault, odds) in faults {
+                if self.env.dice.one_in(odds) {
+                    self.strike(fault);
+                }
+            }
+            let longest = if self.env.dice.one_in(12) { 400 } else { 30 };
+            let millis = self.env.dice.within(0..=longest);
+            self.step(millis);
+        }
+    }
+
+    fn strike(&mut self, fault: Fault) {
+        let env = &mut *self.env;
+        let victim = env.dice.below(self.nodes.len());
+        let node = &mut self.nodes[victim];
+        match fault {
+            Fault::Cut | Fault::Stall | Fault::Silence => {
+                let Some(socket) = env.network.victim(&mut env.dice) else { return };
+                env.note(format_args!("*** {fault:?} [{}]", socket.0));
+                match fault {
+                    Fault::Cut => env.network.cut(socket),
+                    Fault::Stall => env.network.stall(socket, env.now + env.dice.within(100..=7000)),
+                    _ => env.network.silence(socket),
+                }
+            }
+            Fault::Freeze => env.now += env.dice.pick(&[2000, 7000, 40_000]),
+            Fault::Reload => {
+                node.site.revise(&mut env.dice);
+                node.reload(env);
+            }
+            // Without a store, nothing is promised across a restart.
+            _ if !node.site.stored => {}
+            Fault::Stop => node.stop(env),
+            Fault::Kill => node.kill(env),
+            Fault::PowerCut => node.cut_power(env),
+            Fault::PowerCutSoon => node.cut_power_soon(env),
+            Fault::SlowDisk => node.stall_disk(env),
+            Fault::FullDisk | Fault::FailingDisk if env.dice.one_in(3) => node.mend_disk(env),
+            Fault::FullDisk => node.fill_disk(env),
+            Fault::FailingDisk => node.fail_disk(env),
+        }
+    }
+
+    fn run_until(&mut self, goal: impl Fn(&Self) -> Result<(), String>) {
+        let deadline = self.env.now + PATIENCE;
+        loop {
+            (0..20).for_each(|_| self.step(60));
+            match goal(self) {
+                Ok(()) => return,
+                Err(lack) => assert!(self.env.now < deadline, "no progress: {lack}"),
+            }
+        }
+    }
+
+    fn statuses(&self) -> Result<Vec<Status>, String> {
+        self.nodes.iter().map(Node::status).collect::<Option<_>>().ok_or("a broker is down".into())
+    }
+
+    fn debts_are_settled(&self) -> Result<(), String> {
+        let statuses = self.statuses()?;
+        let is_full = |status: &Status| {
+            let causes = [Refusal::GroupFull, Refusal::BridgeFull, Refusal::RetainedFull, Refusal::Memory];
+            causes.into_iter().any(|cause| status.counters.refused[cause] > 0)
+        };
+        let links_jammed = self.env.phase == Phase::Calm && statuses.iter().any(is_full);
+        self.nodes.iter().zip(&statuses).enumerate().try_for_each(|(number, (node, status))| {
+            let far_rights = node.site.parent.and_then(|parent| self.nodes[parent].site.rights.clone());
+            let far_rights = far_rights.unwrap_or_default();
+            let outside = Obstacles { far_rights, links_jammed, disk_troubled: node.disk_troubled };
+            let audit = node.checker.audit_debts(status, node.excuses(&status.counters), &outside);
+            audit.map_err(|lack| format!("at site{number}, {lack}"))
+        })
+    }
+
+    fn is_at_rest(&self) -> Result<(), String> {
+        if let Some(client) = self.clients.iter().find(|client| !client.is_content()) {
+            return Err(format!("{} is not served", client.name()));
+        }
+        self.nodes.iter().zip(self.statuses()?).enumerate().try_for_each(|(number, (node, status))| {
+            node.checker.audit_rest(&status).map_err(|lack| format!("at site{number}, {lack}"))
+        })
+    }
+
+    /// The far side owes a bridge only what the bridge has asked for.
+    fn bridges_are_subscribed(&self) -> Result<(), String> {
+        for Node { site, .. } in &self.nodes {
+            let (Some(parent), [bridge]) = (site.parent, &site.settings.bridges[..]) else { continue };
+            for route in site.routes.iter().filter(|route| route.direction != Direction::Out) {
+                let (name, filter) = (&bridge.remote_clientid, format!("{}/#", route.remote));
+                if !self.nodes[parent].checker.is_subscribed(name, &filter) {
+                    return Err(format!("{name} is not subscribed to {filter}"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A new client on each site reads what is retained, the bridges' states included.
+    fn audit_retained(&mut self) {
+        self.clients.extend((0..self.nodes.len()).map(|site| Client::new(Persona::auditor(site))));
+        self.run_until(|world| {
+            let statuses = world.statuses()?;
+            let mut sites = world.nodes.iter().zip(&statuses);
+            let has_all =
+                sites.all(|(node, status)| node.checker.audited_count() >= status.retained_messages);
+            has_all.then_some(()).ok_or("a retained message has not been sent".into())
+        });
+        for node in self.nodes.iter().filter(|_| self.env.phase == Phase::Open) {
+            let (Some(parent), [bridge]) = (node.site.parent, &node.site.settings.bridges[..]) else {
+                continue;
+            };
+            for side in [node, &self.nodes[parent]] {
+                let says_up = side.checker.audited(&bridge.state_topic()) == Some(b"1");
+                assert!(says_up || bridge.start_type == StartType::Lazy, "a bridge's state is not true");
+            }
+        }
+        self.nodes.iter_mut().for_each(|node| node.checker.audit_retained());
+    }
+}
