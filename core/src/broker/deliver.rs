@@ -1,7 +1,5 @@
 //! Fills a session's window: first with what must be sent again, then from its queue and its groups.
 
-use core::mem::replace;
-
 use super::connection::Role;
 use super::dead_letter::Epitaph;
 use super::receiver::Skip;
@@ -16,9 +14,9 @@ impl Broker {
     pub(super) fn serve_session(&mut self, id: SessionId) {
         let (session, owner) = (&mut self.sessions[id], Owner::Session(id));
         let (is_online, bridge) = (session.link.is_some(), session.bridge);
-        let Some(traffic) = session.traffic.as_deref_mut() else { return };
+        let Some(traffic) = session.traffic.as_deref() else { return };
         if is_online {
-            let groups_go_first = !traffic.stalled.is_empty() && replace(&mut traffic.groups_go_first, false);
+            let groups_go_first = traffic.groups_go_first;
             let has_resends = !traffic.flights.leg(Leg::Due).is_empty();
             if let Some(bridge) = bridge {
                 self.serve_bridge(bridge);

@@ -49,11 +49,10 @@ pub struct Recovery {
 }
 
 impl Recovery {
-    /// `now` must not be before the [`time`](crate::store::Batch::time) of the last stored batch.
+    /// `now` must be later than the [`time`](crate::store::Batch::time) of the last stored batch.
     pub fn new(config: Config, seed: u64, now: Instant, health: Health) -> Self {
         let mut broker = Broker::bare(config, seed, now, Some(health));
-        // Whatever arrived in this very millisecond before the restart stays the earlier.
-        broker.cx.last_arrival = Arrival::default().next(now + core::time::Duration::from_millis(1));
+        broker.cx.last_arrival = Arrival::default().next(now);
         Self {
             broker,
             owners: BTreeMap::new(),

@@ -194,7 +194,6 @@ impl Broker {
             self.lose(Owner::Group(id), entry, Loss::Oldest);
             return true;
         } else if group.queue.has_passed() && !group.queue.has_tail() {
-            group.is_clearing = true;
             self.reconsider(id);
         }
         self.drop_front(Owner::Group(id), Loss::Oldest)
@@ -202,17 +201,15 @@ impl Broker {
 
     /// Keeps an entry for a member that is full, or for whoever comes next if there is none.
     fn set_aside(&mut self, id: GroupId, member: Option<SessionId>, entry: Entry) {
-        if self.groups[id].is_clearing && member.is_none() {
-            if self.groups[id].queue.total().bytes > self.limit(Owner::Group(id)) / 16 * 15 {
-                return self.lose(Owner::Group(id), entry, Loss::Oldest);
-            }
-            self.groups[id].is_clearing = false;
-        }
         let (group, budget) = (&mut self.groups[id], &mut self.cx.ledger.budget);
         if let Some(member) = member {
             group.waiting_bytes += entry.message.len();
             budget.extend(group.waiting.entry(member).or_default()).push_back(entry);
-        } else if let Some(entry) = group.queue.pass_over(budget, entry) {
+            return;
+        }
+        // The oldest stay in memory, where they can be dropped without reading the rest back.
+        let stays = !group.queue.has_passed() && group.parked_bytes <= budget.head_size() / 4;
+        if let Some(entry) = if stays { Some(entry) } else { group.queue.pass_over(budget, entry) } {
             group.parked_bytes += entry.message.len();
             budget.extend(&mut group.parked).push_back(entry);
         }
@@ -227,7 +224,9 @@ impl Broker {
             let Some(receiver) = receiver!(self, member).filter(|receiver| receiver.has_room(qos)) else {
                 return;
             };
-            receiver.session.traffic(receiver.cx).stalled.pop_front();
+            let traffic = receiver.session.traffic(receiver.cx);
+            traffic.stalled.pop_front();
+            traffic.groups_go_first = false;
             if self.send_waiting(id, member) {
                 self.groups[id].ready.insert(member);
             }

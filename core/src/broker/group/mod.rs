@@ -51,12 +51,9 @@ pub(super) struct Group {
     /// Entries that only a member that is full can take.
     waiting: BTreeMap<SessionId, VecDeque<Entry>>,
     pub waiting_bytes: usize,
-    /// Entries that no online member can take, and that cannot be left to the store.
+    /// Entries that no online member can take, but for those that are left to the store.
     parked: VecDeque<Entry>,
     parked_bytes: usize,
-    /// Whether what was left to the store is being read back to drop the oldest. A sixteenth of the limit
-    /// goes each time, so that the reading is not done again for every new message.
-    is_clearing: bool,
     pub redeliveries: u64,
     pub dead_letters: u64,
 }
@@ -158,7 +155,6 @@ impl Broker {
             waiting_bytes: 0,
             parked: VecDeque::new(),
             parked_bytes: 0,
-            is_clearing: false,
             redeliveries: 0,
             dead_letters: 0,
         })
