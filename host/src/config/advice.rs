@@ -1,110 +1,57 @@
 //! What a valid configuration may do that its author did not mean.
 
-use std::collections::HashMap;
-use std::net::IpAddr;
-
 use hikyaku_core::codec::{QoS, Version};
-use hikyaku_core::config::{Address, Bridge, Rule, StartType, Way, WhenFull};
+use hikyaku_core::config::{StartType, Way, WhenFull};
 use hikyaku_core::log::Level;
-use hikyaku_core::topic::{self, Filter};
 
 use super::bridge::Block;
-use super::{Note, Place, Settings};
+use super::report::Seen;
+use super::{Bridge, Note, Place, Settings};
+use crate::log::Destination;
 
-/// The first line of each option that is given.
-type Seen = HashMap<&'static str, Place>;
+/// A test of a bridge.
+type Applies = fn(&Bridge) -> bool;
 
-/// Rules that bring a message back to where it was published.
-pub(super) fn loops(settings: &Settings, blocks: &[Block]) -> Vec<Note> {
-    let mut by_address = HashMap::<_, Vec<&Block>>::new();
-    for block in blocks {
-        for Address { host, port } in &block.bridge.addresses {
-            by_address.entry((host, port)).or_default().push(block);
-        }
-    }
-    let mut notes = Vec::new();
-    for block in blocks {
-        let addresses = &block.bridge.addresses;
-        let dials_itself = addresses.iter().any(|address| is_own(settings, address));
-        let same_far_side = || addresses.iter().flat_map(|Address { host, port }| &by_address[&(host, port)]);
-        for (rule, place) in rules(block) {
-            let fault = if dials_itself && overlap(rule.local_filter(), rule.remote_filter()) {
-                Some("dials this broker, so this rule would carry its own messages in an endless loop".into())
-            } else {
-                same_far_side().find_map(|other| way_back(&block.bridge, rule, other))
-            };
-            notes.extend(fault.map(|fault: String| place.warning(block.about(&fault))));
-        }
-    }
-    notes
+/// Options under which a bridge loses messages in an outage.
+const RISKS: &[(&str, Applies, &str)] = &[
+    ("local_cleansession", |b| sends(b) && b.rules.local_cleansession, "queues nothing in an outage"),
+    ("cleansession", |b| receives(b) && b.rules.cleansession, "misses what the far side gets in an outage"),
+    (
+        "bridge_session_expiry_interval",
+        |b| receives(b) && is_v5(b) && b.rules.session_expiry_interval != Some(u32::MAX),
+        "loses its far session in a long outage",
+    ),
+    ("start_type", |b| b.rules.start_type == StartType::Once, "does not dial again after an outage"),
+    (
+        "bridge_queue_full",
+        |b| sends(b) && b.rules.queue_full == WhenFull::DropOldest,
+        "drops its oldest messages in a long outage",
+    ),
+];
+
+fn sends(bridge: &Bridge) -> bool {
+    bridge.rules.rules.iter().any(|rule| rule.covers(Way::Out))
 }
 
-/// How `other`, which has the same far side as `bridge`, brings back what the rule `out` sends.
-fn way_back(bridge: &Bridge, out: &Rule, other: &Block) -> Option<String> {
-    let is_same = bridge.name == other.bridge.name;
-    let has_no_local = bridge.try_private || bridge.protocol_version == Some(Version::V5);
-    let outgoing = rules(other).filter(|(back, _)| out.covers(Way::Out) && back.covers(Way::In));
-    outgoing.filter(|(back, _)| overlap(out.remote_filter(), back.remote_filter())).find_map(|(back, place)| {
-        // No Local guards each end of one bridge, but cannot be set on a shared subscription.
-        let is_echoed = !is_same || !has_no_local || back.remote_filter().starts_with("$share/");
-        let leaves_again =
-            (!is_same || out.joins_local_group()) && overlap(back.local_filter(), out.local_filter());
-        match (is_echoed, leaves_again) {
-            (true, true) => Some(format!("makes an endless loop of this rule and the one at {place}")),
-            (true, false) if is_same => Some(format!(
-                "gets back what this rule sends, in a loop through the rule at {place}: the far side holds \
-                 back the echo only with `try_private` or MQTT 5, and never for $share"
-            )),
-            _ => None,
-        }
-    })
+fn receives(bridge: &Bridge) -> bool {
+    bridge.rules.rules.iter().any(|rule| rule.covers(Way::In))
 }
 
-fn rules(block: &Block) -> impl Iterator<Item = (&Rule, &Place)> {
-    block.bridge.rules.iter().zip(&block.rule_places)
-}
-
-fn overlap(one: &str, other: &str) -> bool {
-    let filters = Filter::parse(one.as_bytes()).zip(Filter::parse(other.as_bytes()));
-    filters.is_some_and(|(one, other)| topic::overlap(one.pattern, other.pattern))
-}
-
-fn is_own(settings: &Settings, address: &Address) -> bool {
-    let is_loopback =
-        address.host == "localhost" || address.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    is_loopback && settings.listeners.iter().any(|listener| listener.socket.port() == address.port)
+fn is_v5(bridge: &Bridge) -> bool {
+    bridge.rules.protocol_version == Some(Version::V5)
 }
 
 /// Rules and settings under which a message does not survive an outage.
 pub(super) fn losses(settings: &Settings, blocks: &[Block], seen: &Seen) -> Vec<Note> {
     let mut notes = Vec::new();
-    for block in blocks {
-        let bridge = &block.bridge;
-        let carries = |way| bridge.rules.iter().any(|rule| rule.covers(way));
-        let (sends, receives) = (carries(Way::Out), carries(Way::In));
-        let expires = bridge.protocol_version == Some(Version::V5)
-            && bridge.session_expiry_interval.is_some_and(|seconds| seconds < u32::MAX);
-        let risks = [
-            (sends && bridge.local_cleansession, "queues nothing in an outage: `local_cleansession true`"),
-            (
-                receives && bridge.cleansession,
-                "misses what the far side gets in an outage: `cleansession true`",
-            ),
-            (
-                receives && expires,
-                "loses its far session in an outage longer than `bridge_session_expiry_interval`",
-            ),
-            (bridge.start_type == StartType::Once, "does not dial again after an outage: `start_type once`"),
-            (
-                sends && bridge.queue_full == WhenFull::DropOldest,
-                "drops its oldest messages in a long outage: `bridge_queue_full drop_oldest`",
-            ),
-        ];
-        let found = risks.into_iter().filter(|(applies, _)| *applies);
-        notes.extend(found.map(|(_, risk)| block.place.warning(block.about(risk))));
-        let unsafe_rules = rules(block).filter(|(rule, _)| rule.qos() == QoS::AtMostOnce);
+    for (block, bridge) in blocks.iter().zip(&settings.bridges) {
+        for (option, _, risk) in RISKS.iter().filter(|(_, applies, _)| applies(bridge)) {
+            let text = block.about(&format!("{risk}, because of `{option}`"));
+            notes.extend(block.seen.get(option).map(|place| place.warning(text)));
+        }
+        let unsafe_rules = block.lines().filter(|line| line.rule.qos() == QoS::AtMostOnce);
         let risk = block.about("carries this rule at QoS 0, so its messages may be lost in an outage");
-        notes.extend(unsafe_rules.map(|(_, place)| place.warning(&risk)));
+        notes.extend(unsafe_rules.map(|line| line.place.warning(&risk)));
     }
     let persistence = &settings.persistence;
     let has_queues = !blocks.is_empty() || !settings.broker.sharing.declared.is_empty();
@@ -145,69 +92,56 @@ const IF_GIVEN: &[(&str, &str)] = &[
     ("idle_timeout", "This does end a lazy link: pings do not count as traffic."),
 ];
 
+/// The same for options of a bridge, where it depends on the rest of its block.
+const IF_A_BRIDGE: &[(&str, Applies, &str)] = &[
+    ("start_type", |b| b.rules.start_type == StartType::Lazy, "A lazy bridge does not dial at the start."),
+    (
+        "cleansession",
+        |b| b.rules.cleansession && !b.rules.local_cleansession,
+        "The local queue is kept; only `local_cleansession true` drops it.",
+    ),
+    (
+        "connection",
+        |b| b.rules.protocol_version.is_none(),
+        "Without `bridge_protocol_version` a bridge falls back from MQTT 3.1.1 to 3.1.",
+    ),
+    (
+        "connection",
+        |b| is_v5(b) && !b.rules.cleansession && b.rules.session_expiry_interval.is_none(),
+        "An MQTT 5 bridge asks the far side to keep its session for ever.",
+    ),
+    (
+        "address",
+        |b| b.rules.addresses.len() > 1 && !b.rules.round_robin,
+        "A working link is left only when the first address has accepted CONNECT.",
+    ),
+    (
+        "bridge_certfile",
+        |b| b.tls.as_ref().is_some_and(|tls| tls.cafile.is_none() && tls.capath.is_none()),
+        "A certificate alone turns TLS on, with the system's authorities.",
+    ),
+];
+
 /// Where Mosquitto would behave otherwise.
-pub(super) fn differences(settings: &Settings, seen: &Seen) -> Vec<Note> {
-    let any_bridge = |test: fn(&Bridge) -> bool| settings.bridges.iter().any(|bridge| test(&bridge.rules));
+pub(super) fn differences(settings: &Settings, blocks: &[Block], seen: &Seen) -> Vec<Note> {
+    let logs_to_syslog = settings.log.destinations.contains(&Destination::Syslog);
     let by_value = [
-        (
-            "persistence",
-            settings.persistence.enabled,
-            "An acknowledgement waits until its message is on disk.",
-        ),
-        (
-            "log_dest",
-            settings.log.destinations.contains(&crate::log::Destination::Syslog),
-            "The syslog tag is `hikyaku`.",
-        ),
-        (
-            "start_type",
-            any_bridge(|bridge| bridge.start_type == StartType::Lazy),
-            "A lazy bridge does not dial at the start.",
-        ),
-        (
-            "cleansession",
-            any_bridge(|bridge| bridge.cleansession && !bridge.local_cleansession),
-            "The local queue is kept; only `local_cleansession true` drops it.",
-        ),
-        (
-            "connection",
-            any_bridge(|bridge| bridge.protocol_version.is_none()),
-            "Without `bridge_protocol_version` a bridge falls back from MQTT 3.1.1 to 3.1.",
-        ),
-        (
-            "bridge_protocol_version",
-            any_bridge(|bridge| {
-                bridge.protocol_version == Some(Version::V5)
-                    && !bridge.cleansession
-                    && bridge.session_expiry_interval.is_none()
-            }),
-            "An MQTT 5 bridge asks the far side to keep its session for ever.",
-        ),
-        (
-            "address",
-            any_bridge(|bridge| bridge.addresses.len() > 1 && !bridge.round_robin),
-            "A working link is left only when the first address has accepted CONNECT.",
-        ),
-        (
-            "bridge_certfile",
-            settings
-                .bridges
-                .iter()
-                .filter_map(|bridge| bridge.tls.as_ref())
-                .any(|tls| tls.certfile.is_some() && tls.cafile.is_none() && tls.capath.is_none()),
-            "A certificate alone turns TLS on, with the system's authorities.",
-        ),
+        settings.persistence.enabled.then_some(("persistence", "An acknowledgement waits for the disk.")),
+        logs_to_syslog.then_some(("log_dest", "The syslog tag is `hikyaku`.")),
     ];
-    let by_value =
-        by_value.into_iter().filter_map(|(option, applies, text)| applies.then_some((option, text)));
-    let given = IF_GIVEN.iter().copied().chain(by_value).filter(|(option, _)| seen.contains_key(option));
-    let absent = IF_ABSENT.iter().copied().filter(|(option, _)| !seen.contains_key(option));
-    let note = |(option, text): (&str, &str)| Note {
+    let given = IF_GIVEN.iter().copied().chain(by_value.into_iter().flatten());
+    let given = given.filter_map(|(option, text)| Some((Some(seen.get(option)?), text)));
+    let of_bridges = IF_A_BRIDGE.iter().filter_map(|&(option, applies, text)| {
+        let mut bridges = blocks.iter().zip(&settings.bridges).filter(|(_, bridge)| applies(bridge));
+        Some((Some(bridges.find_map(|(block, _)| block.seen.get(option))?), text))
+    });
+    let absent = IF_ABSENT.iter().filter(|(option, _)| !seen.contains_key(option));
+    let mut found: Vec<_> = given.chain(of_bridges).chain(absent.map(|&(_, text)| (None, text))).collect();
+    found.sort_by_key(|(place, _)| place.map(|place| (&place.file, place.line)));
+    let note = |(place, text): (Option<&Place>, &str)| Note {
         level: Level::Information,
-        place: seen.get(option).cloned(),
+        place: place.cloned(),
         text: text.into(),
     };
-    let mut notes: Vec<_> = given.chain(absent).map(note).collect();
-    notes.sort_by_key(|note| note.place.as_ref().map(|place| (place.file.clone(), place.line)));
-    notes
+    found.into_iter().map(note).collect()
 }

@@ -9,6 +9,7 @@ use hikyaku_core::log::Escaped;
 
 use super::global::window;
 use super::listener::topic_name;
+use super::report::Seen;
 use super::value::{Options, Outcome, Value, from_value};
 use super::{
     Bridge, BridgeSocket, BridgeTls, DEFAULT_PORT, Error, Note, Place, TcpKeepalive, TlsVersion, machine,
@@ -73,19 +74,31 @@ pub(super) struct Block {
     pub place: Place,
     pub bridge: rules::Bridge,
     /// The line of each of its rules.
-    pub rule_places: Vec<Place>,
+    rule_places: Vec<Place>,
+    /// The last line of each of its options.
+    pub seen: Seen,
     socket: BridgeSocket,
     tls: BridgeTls,
     tls_version: Option<TlsVersion>,
 }
 
+/// A `topic` line.
+#[derive(Clone, Copy)]
+pub(super) struct Line<'a> {
+    pub block: &'a Block,
+    pub rule: &'a Rule,
+    pub place: &'a Place,
+}
+
 impl Block {
     pub fn new(place: Place, name: &str) -> Self {
+        let seen = Seen::from([("connection", place.clone())]);
         let bridge = rules::Bridge { local_clientid: String::new(), ..rules::Bridge::new(name, "") };
         Self {
             place,
             bridge,
             rule_places: Vec::new(),
+            seen,
             socket: Default::default(),
             tls: Default::default(),
             tls_version: None,
@@ -100,6 +113,10 @@ impl Block {
         self.bridge.rules.push(rule);
         self.rule_places.push(place);
         Ok(())
+    }
+
+    pub fn lines(&self) -> impl Iterator<Item = Line<'_>> {
+        self.bridge.rules.iter().zip(&self.rule_places).map(|(rule, place)| Line { block: self, rule, place })
     }
 
     pub fn finish(&mut self, notes: &mut Vec<Note>) -> Result<Bridge, Error> {
@@ -154,14 +171,21 @@ impl Block {
 }
 
 from_value! {
-    Version: |value| value.keyword(&[("mqttv31", Self::V31), ("mqttv311", Self::V311), ("mqttv50", Self::V5)]);
-    StartType: |value| value.keyword(&[("automatic", Self::Automatic), ("lazy", Self::Lazy), ("once", Self::Once)]);
+    Version: |value| {
+        value.keyword(&[("mqttv31", Self::V31), ("mqttv311", Self::V311), ("mqttv50", Self::V5)])
+    };
+    StartType: |value| {
+        value.keyword(&[("automatic", Self::Automatic), ("lazy", Self::Lazy), ("once", Self::Once)])
+    };
     IpAddr: |value| value.word().parse().or_else(|_| value.expected("an IP address"));
     // The word is not quoted back, since a URL may hold a password.
-    Address: |value| address(value.word()).ok_or("expected HOST or HOST:PORT, with a port from 1 to 65535".into());
-    TcpKeepalive: |value| match value.words().map(|word| word.within(1..=32767)).collect::<Outcome<Vec<u32>>>()?[..] {
-        [idle, interval, count] => Ok(Self { idle: SECOND * idle, interval: SECOND * interval, count }),
-        _ => Err("expected IDLE INTERVAL COUNT".into()),
+    Address: |value| {
+        address(value.word()).ok_or("expected HOST or HOST:PORT, with a port from 1 to 65535".into())
+    };
+    TcpKeepalive: |value| {
+        let numbers: Outcome<Vec<u32>> = value.words().map(|word| word.within(1..=32767)).collect();
+        let [idle, interval, count] = numbers?[..] else { return Err("expected IDLE INTERVAL COUNT".into()) };
+        Ok(Self { idle: SECOND * idle, interval: SECOND * interval, count })
     };
     Restart: |value| restart(value);
 }

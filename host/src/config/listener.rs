@@ -138,18 +138,24 @@ from_value! {
     Socket: |value| match (value.word(), value.rest()) {
         ("0", path) if path.words().next().is_none() => Err("port 0 needs the path of a Unix socket".into()),
         ("0", path) => path.get().map(Self::Unix),
-        (_, rest) => Ok(Self::Tcp { port: value.port()?, host: rest.words().next().map_or(Ok(Host::Any), Value::get)? }),
+        (_, rest) => {
+            let host = rest.words().next().map_or(Ok(Host::Any), Value::get)?;
+            Ok(Self::Tcp { host, port: value.port()? })
+        }
     };
     Host: |value| Ok(Self::Named(value.word().trim_start_matches('[').trim_end_matches(']').into()));
     Family: |value| value.keyword(&[("ipv4", Self::Ipv4), ("ipv6", Self::Ipv6)]);
     Protocol: |value| {
         value.keyword(&[("mqtt", Self::Mqtt), ("websockets", Self::Websockets), ("http_api", Self::HttpApi)])
     };
-    QoS: |value| value.keyword(&[("0", Self::AtMostOnce), ("1", Self::AtLeastOnce), ("2", Self::ExactlyOnce)]);
+    QoS: |value| {
+        value.keyword(&[("0", Self::AtMostOnce), ("1", Self::AtLeastOnce), ("2", Self::ExactlyOnce)])
+    };
     Vec<Version>: |value| {
         let list = value.text.replace(',', " ");
-        let version = |word: Value<'_>| word.keyword(&[("3", Version::V31), ("4", Version::V311), ("5", Version::V5)]);
-        let versions = Value { text: &list, ..value }.words().map(version).collect::<Outcome<Self>>()?;
+        let levels = [("3", Version::V31), ("4", Version::V311), ("5", Version::V5)];
+        let words = Value { text: &list, ..value }.words();
+        let versions = words.map(|word| word.keyword(&levels)).collect::<Outcome<Self>>()?;
         if versions.is_empty() { value.expected("a list of 3, 4 and 5") } else { Ok(versions) }
     };
 }

@@ -17,6 +17,7 @@ mod bridge;
 mod global;
 mod listener;
 mod load;
+mod loops;
 mod machine;
 mod parser;
 mod plugin;

@@ -1,10 +1,14 @@
 //! What the operator is told about a file.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
 use hikyaku_core::log::Level;
+
+/// Where each option was given, under its usual name.
+pub(super) type Seen = HashMap<&'static str, Place>;
 
 /// A line of a file.
 #[derive(Clone, Debug, PartialEq, Eq)]

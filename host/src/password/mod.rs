@@ -16,7 +16,7 @@ pub use self::command::Command;
 use self::hash::Hash;
 use crate::config::{Error, Place, text};
 
-/// The password file of each listener that has one. A check is slow on purpose: keep it off the broker's thread.
+/// The password file of each listener that has one. Checks are slow: keep them off the broker's thread.
 #[derive(Clone, Debug, Default)]
 pub struct Passwords(BTreeMap<ListenerId, Arc<PasswordFile>>);
 

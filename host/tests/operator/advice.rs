@@ -13,10 +13,10 @@ fn a_sound_bridge_draws_no_warning() {
 fn what_does_not_survive_an_outage_is_named_with_its_line() {
     for (lines, warning) in [
         ("topic u", ":4: bridge up carries this rule at QoS 0"),
-        ("local_cleansession true", ":1: bridge up queues nothing"),
-        ("topic u in 1\ncleansession true", "`cleansession true`"),
+        ("local_cleansession true", ":4: bridge up queues nothing"),
+        ("topic u in 1\ncleansession true", ":5: bridge up misses"),
         ("topic u in 1\nbridge_protocol_version mqttv50\nbridge_session_expiry_interval 9", "far session"),
-        ("start_type once", "`start_type once`"),
+        ("start_type once", "does not dial again"),
         ("bridge_queue_full drop_oldest", "drops its oldest"),
         ("persistence false", ":4: with `persistence false`"),
         ("persistence_sync 5", ":4: a power cut"),
@@ -31,6 +31,9 @@ fn rules_that_bring_a_message_back_are_named() {
     let second = "connection down\naddress hub:1883\n";
     for (lines, warning) in [
         ("topic t/x in 1\ntry_private false".into(), ":3: bridge up gets back what this rule sends"),
+        ("topic # in 1\ntry_private false".into(), ", through the rule at configuration:4"),
+        ("topic t in 1\ntry_private false".into(), ", through the rule at configuration:4"),
+        ("topic u both 1\ntry_private false".into(), ":4: bridge up gets back what this rule sends: "),
         ("topic $share/g/t/# in 1".into(), ":3: bridge up gets back what this rule sends"),
         (
             format!("{second}topic t/+ in 1"),
@@ -69,6 +72,8 @@ fn only_the_differences_that_affect_a_file_are_named() {
     };
     assert_has(&differences(""), "`persistence false` turns that off");
     assert_has(&differences(&format!("{BRIDGE}start_type lazy")), ":4: A lazy bridge");
+    let two = format!("{BRIDGE}start_type automatic\nconnection b\naddress b\ntopic t\nstart_type lazy");
+    assert_has(&differences(&two), ":8: A lazy bridge");
     assert!(!differences("persistence false").contains("stored"));
     assert!(!differences(&format!("{BRIDGE}start_type automatic")).contains("lazy"));
 }

@@ -65,9 +65,9 @@ fn a_mistyped_option_gets_its_line_and_the_nearest_name() {
 
 #[test]
 fn no_error_quotes_a_secret() {
-    let lines = "hunter2|hunter2 more|hunter_2|remote_password=hunter2|remote_passwordhunter2 x|passwordhunter2|\
-        remote_pasword hunter2|user:hunter2|address mqtt://user:hunter2@hub|bridge_psk hunter2|\
-        plugin_opt_password hunter2|password hunter2\npassword hunter2|password hunter2";
+    let lines = "hunter2|hunter2 more|hunter_2|remote_password=hunter2|remote_passwordhunter2 x|\
+        passwordhunter2|remote_pasword hunter2|user:hunter2|address mqtt://user:hunter2@hub|\
+        bridge_psk hunter2|plugin_opt_password hunter2|password hunter2\npassword hunter2|password hunter2";
     for line in lines.split('|') {
         let message = error(&format!("{BRIDGE}{line}"));
         assert!(!message.contains("hunter"), "{message}");

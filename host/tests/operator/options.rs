@@ -297,9 +297,10 @@ fn addresses_of_a_bridge() {
 
 #[test]
 fn harmless_options_are_ignored_and_named_once() {
-    let names = "ciphers ciphers_tls1.3 dhparamfile bridge_ciphers bridge_ciphers_tls1.3 http_dir trace_level \
-        websockets_log_level websockets_headers_size packet_buffer_size enable_control_api trace_output ffdc_output \
-        auth_plugin_deny_special_chars store_clean_interval max_log_entries autosave_interval autosave_on_changes";
+    let names = "ciphers ciphers_tls1.3 dhparamfile bridge_ciphers bridge_ciphers_tls1.3 http_dir \
+        trace_level websockets_log_level websockets_headers_size packet_buffer_size enable_control_api \
+        trace_output ffdc_output auth_plugin_deny_special_chars store_clean_interval max_log_entries \
+        autosave_interval autosave_on_changes";
     for name in names.split_whitespace() {
         let text = format!("{name} 1\n{name} 0");
         assert_eq!(settings(&text), Settings::default());
@@ -311,9 +312,9 @@ fn harmless_options_are_ignored_and_named_once() {
 
 #[test]
 fn options_that_would_weaken_security_if_ignored_are_refused() {
-    let names = "plugin auth_plugin global_plugin plugin_opt_x auth_opt_x psk_file psk_hint tls_engine tls_keyform \
-        tls_engine_kpass_sha1 enable_proxy_protocol proxy_protocol_v2_require_tls bridge_psk bridge_identity \
-        bridge_require_ocsp plugin_load";
+    let names = "plugin auth_plugin global_plugin plugin_opt_x auth_opt_x psk_file psk_hint tls_engine \
+        tls_keyform tls_engine_kpass_sha1 enable_proxy_protocol proxy_protocol_v2_require_tls bridge_psk \
+        bridge_identity bridge_require_ocsp plugin_load";
     for name in names.split_whitespace() {
         assert_has(&error(&format!("listener 1\n{BRIDGE}{name} 1")), "not supported");
     }
@@ -321,14 +322,16 @@ fn options_that_would_weaken_security_if_ignored_are_refused() {
 
 #[test]
 fn a_value_out_of_range_is_an_error_on_its_line() {
-    let lines = "max_qos 3|max_packet_size 19|max_keepalive 65536|max_inflight_messages 65536|persistence yes|\
-        log_facility 8|log_dest file|log_dest console|log_type verbose|log_timestamp_format %Q|sys_interval 1.5|\
-        memory_limit 10M|max_queued_messages 08|max_queued_bytes 99999999999999999999|max_connections --1|\
-        persistent_client_expiration 14|mount_point a/#|tls_version tlsv1|accept_protocol_versions 4,6|listener 0|\
-        listener 65536|port 0|share_group g|share_group a/b t|share_group g $share/g/t|share_max_attempts 0|\
-        share_strategy random g|share_max_attempts 3 a+|start_type manual|restart_timeout 9 8|topic t sideways|\
-        keepalive_interval 65536|bridge_receive_maximum 0|bridge_tcp_keepalive 1 2|notification_topic a/+|\
-        bridge_session_expiry_interval -1|bridge_bind_address eth0|acl_file|plugin_use unknown|address second";
+    let lines = "max_qos 3|max_packet_size 19|max_keepalive 65536|max_inflight_messages 65536|\
+        persistence yes|log_facility 8|log_dest file|log_dest console|log_type verbose|\
+        log_timestamp_format %Q|sys_interval 1.5|memory_limit 10M|max_queued_messages 08|\
+        max_queued_bytes 99999999999999999999|max_connections --1|persistent_client_expiration 14|\
+        mount_point a/#|tls_version tlsv1|accept_protocol_versions 4,6|listener 0|listener 65536|port 0|\
+        share_group g|share_group a/b t|share_group g $share/g/t|share_max_attempts 0|\
+        share_strategy random g|share_max_attempts 3 a+|start_type manual|restart_timeout 9 8|\
+        topic t sideways|keepalive_interval 65536|bridge_receive_maximum 0|bridge_tcp_keepalive 1 2|\
+        notification_topic a/+|bridge_session_expiry_interval -1|bridge_bind_address eth0|acl_file|\
+        plugin_use unknown|address second";
     for line in lines.split('|').map(String::from).chain([format!("auto_id_prefix {}", "x".repeat(51))]) {
         let name = line.split(' ').next().unwrap();
         assert_has(&error(&format!("{BRIDGE}{line}")), &format!("configuration:4: `{name}`"));

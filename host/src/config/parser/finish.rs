@@ -7,7 +7,7 @@ use hikyaku_core::log::{Escaped, Level};
 
 use super::{Parsed, Parser};
 use crate::config::value::Value;
-use crate::config::{DEFAULT_PORT, Error, Host, Note, Socket, advice};
+use crate::config::{DEFAULT_PORT, Error, Host, Note, Socket, advice, loops};
 
 impl Parser {
     /// `local_ports` are opened if no line declares a listener.
@@ -19,9 +19,9 @@ impl Parser {
             let limits = &mut self.settings.broker.limits;
             limits.receive_maximum = limits.max_inflight_messages;
         }
-        self.notes.extend(advice::loops(&self.settings, &self.bridges));
+        self.notes.extend(loops::find(&self.settings, &self.bridges));
         self.notes.extend(advice::losses(&self.settings, &self.bridges, &self.seen));
-        let differences = advice::differences(&self.settings, &self.seen);
+        let differences = advice::differences(&self.settings, &self.bridges, &self.seen);
         Ok(Parsed { settings: self.settings, notes: self.notes, differences })
     }
 

@@ -5,7 +5,7 @@ mod names;
 mod structure;
 
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use hikyaku_core::config::ShareSettings;
@@ -14,6 +14,7 @@ use hikyaku_core::log::Levels;
 pub use self::names::option_names;
 use self::names::{Entry, ONCE};
 use super::plugin::Plugin;
+use super::report::Seen;
 use super::value::{Outcome, Setter, Value};
 use super::{DEFAULT_PORT, Error, Host, Note, Place, Settings, Socket, bridge, global, listener, text};
 
@@ -40,8 +41,8 @@ pub(super) struct Parser {
     settings: Settings,
     notes: Vec<Note>,
     cursor: Cursor,
-    /// The first line of each option, under its usual name.
-    seen: HashMap<&'static str, Place>,
+    /// The first line of each option.
+    seen: Seen,
     /// The options of [`ONCE`] that were given, each with the index of its block.
     given: HashSet<(&'static str, usize)>,
     warned: HashSet<(&'static str, &'static str)>,
@@ -78,7 +79,7 @@ impl Parser {
             settings: Settings::default(),
             notes: Vec::new(),
             cursor: Cursor::new(Path::new("command line"), false),
-            seen: HashMap::new(),
+            seen: Seen::new(),
             given: HashSet::new(),
             warned: HashSet::new(),
             per_listener_settings: false,
@@ -132,6 +133,9 @@ impl Parser {
         }
         if let Some(warning) = value.warning.get().filter(|&warning| self.warned.insert((name, warning))) {
             self.notes.push(place.warning(format!("`{name}` {warning}")));
+        }
+        if let Entry::Bridge(_) | Entry::BridgeTransport(_) = entry {
+            self.bridges[block].seen.insert(name, place.clone());
         }
         self.seen.entry(name).or_insert(place);
         Ok(())
