@@ -222,3 +222,13 @@ fn what_comes_just_before_a_disconnect_still_counts() {
     writer.send(msg("t", 3).qos(0).packet());
     assert_eq!((reader.drain().numbers(), writer.goodbye()), (vec![1, 2], None));
 }
+
+#[test]
+fn short_writes_change_nothing() {
+    let hub = Hub::default();
+    let reader = hub.connect(hello("r").persistent()).subscribe("t", 2).sip(997);
+    let messages =
+        list((0..30).map(|number| msg("t", number).qos(2).padded([10, 3000, 100_000][number % 3])));
+    hub.publish_all(messages.clone());
+    assert!(reader.drain().iter().map(|got| &got.payload).eq(messages.iter().map(|sent| &sent.payload)));
+}

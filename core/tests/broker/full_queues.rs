@@ -228,3 +228,28 @@ fn expired_messages_make_room() {
         assert_eq!((fill(&hub, 150), hub.lost(Loss::Expired), drain(&hub).drain().len()), (100, 100, 100));
     }
 }
+
+#[test]
+fn a_far_broker_is_refused_by_hanging_up_so_that_it_keeps_the_message() {
+    for version in [V311, V5] {
+        let hub = Hub::new(|config| {
+            declare_jobs(config);
+            (config.sharing.defaults.max_queued_bytes, config.limits.message_size_limit) = (100, Some(KIB));
+            bridge(config, &["jobs/# in 1"]).protocol_version = Some(version);
+        });
+        let far = hub.answer();
+        far.offer_all([msg("jobs/a", "hopeless").padded(2 * KIB), msg("jobs/a", 1)]);
+        far.send_publish(msg("jobs/a", 2).padded(KIB));
+        assert_eq!((far.read_acks(), far.is_closed()), (vec![], true));
+    }
+}
+
+#[test]
+fn a_full_queue_goes_without_a_will_and_counts_it() {
+    for (hub, _) in holders(WhenFull::Refuse) {
+        fill(&hub, 100);
+        let watcher = hub.subscriber("jobs/will", 1);
+        hub.connect(hello("c").will(msg("jobs/will", 1))).vanish();
+        assert_eq!((watcher.take().len(), hub.lost(Loss::QueueFull)), (1, 1));
+    }
+}

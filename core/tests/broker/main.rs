@@ -23,6 +23,7 @@ mod retained;
 mod rights;
 mod rules;
 mod sessions;
+mod stopping;
 mod subscribing;
 mod syncing;
 mod topics;

@@ -194,3 +194,58 @@ fn a_large_message_for_the_store_stays_within_the_budget() {
         assert!(hub.peak_memory() <= BUDGET, "{size} took {} bytes", hub.peak_memory());
     }
 }
+
+#[test]
+fn what_offline_sessions_left_unacknowledged_never_locks_them_out() {
+    let hub = Hub::new(|config| config.limits.memory_limit = BUDGET);
+    let names = list((0..40).map(|number| format!("away{number}")));
+    names.iter().for_each(|name| hub.absentee(name, "t", 1));
+    hub.publish(msg("t", 1).padded(8 * KIB));
+    hub.hold_loads();
+    let readers = list(names.iter().filter_map(|name| intruder(&hub, hello(name).persistent())));
+    hub.release();
+    hub.wait(1);
+    for reader in readers {
+        reader.vanish();
+        hub.wait(1);
+    }
+    names.iter().for_each(|name| assert_eq!(hub.resume(name).drain().len(), 1));
+}
+
+#[test]
+fn a_group_that_ends_on_a_slow_disk_locks_nobody_out() {
+    let hub = Hub::new(|config| config.limits.memory_limit = BUDGET);
+    hub.connect(hello("last").expiring(60)).subscribe(JOBS, 1).leave();
+    hub.publish_all(bulk("jobs/a", 1000, KIB));
+    hub.hold_syncs();
+    hub.wait(61);
+    hub.client().ping();
+    hub.release();
+    hub.wait(1);
+    assert_eq!(hub.subscriber(DEAD_LETTERS, 1).drain().len(), 1000);
+}
+
+#[test]
+fn clients_that_need_no_disk_pile_nothing_up_while_it_fails() {
+    let hub = Hub::default();
+    hub.set_writable(false);
+    hub.hold_syncs();
+    let visit = |_| {
+        hub.connect(hello("c").will(msg("will", 1))).vanish();
+        hub.wait(1);
+    };
+    (0..5).for_each(visit);
+    let before = hub.memory();
+    (0..50).for_each(visit);
+    assert_eq!(hub.memory(), before);
+}
+
+#[test]
+fn subscribing_over_and_over_without_reading_stays_within_the_budget() {
+    let hub = small(|_| {});
+    hub.publish_all((0..30).map(|number| msg(&format!("r/{number}"), number).retained()));
+    let flooder = hub.client();
+    flooder.send_subscribe(&[("r/#", 1); 5000], &[]);
+    assert!(hub.peak_memory() <= BUDGET, "{} bytes", hub.peak_memory());
+    hub.client().ping();
+}

@@ -211,3 +211,52 @@ fn a_new_rule_sends_its_retained_messages_although_older_ones_are_queued() {
     hub.reconfigure(|config| config.bridges[0].rules.push("r out 1".parse().unwrap()));
     assert_eq!(sorted(hub.answer().drain().numbers()), [1, 2]);
 }
+
+#[test]
+fn the_clients_of_a_listener_that_is_gone_are_disconnected() {
+    let hub = Hub::new(|config| _ = listen(config, 1));
+    let client = hub.connect(hello("c").port(1));
+    hub.reconfigure(|config| config.listeners.truncate(1));
+    assert_eq!(client.goodbye(), Some(Reason::ADMINISTRATIVE_ACTION));
+    assert!(hub.open(&hello("c").port(1)).is_none());
+}
+
+#[test]
+fn a_group_may_change_its_strategy_with_work_waiting() {
+    let hub = Hub::default();
+    let workers = [(); 2].map(|()| hub.subscriber(JOBS, 1));
+    for (round, strategy) in
+        [Strategy::StickyTopic, Strategy::StickyPublisher, Strategy::RoundRobin].into_iter().enumerate()
+    {
+        hub.publish_numbers("jobs/a", round * 100..round * 100 + 100);
+        hub.reconfigure(|config| config.sharing.defaults.strategy = strategy);
+    }
+    assert_eq!(sorted(workers.map(|worker| worker.drain()).concat().numbers()), list(0..300));
+}
+
+#[test]
+fn a_new_expiration_applies_to_sessions_that_are_already_offline() {
+    let hub = Hub::default();
+    hub.connect(hello("old").version(V311).persistent()).leave();
+    hub.reconfigure(|config| config.persistent_client_expiration = Some(secs(60)));
+    hub.wait(61);
+    assert_eq!(hub.status().sessions, 0);
+}
+
+#[test]
+fn a_bridge_whose_local_user_is_removed_hangs_up_and_keeps_its_queue() {
+    let hub = Hub::new(|config| {
+        config.listeners[0].checks_passwords = true;
+        let bridge = bridge(config, &["t out 1"]);
+        (bridge.local_username, bridge.local_password) =
+            (Some("gate".into()), Some(Secret::new("gate-secret")));
+    });
+    let far = hub.answer();
+    hub.publish(msg("t", 1));
+    hub.revoke("gate");
+    hub.reconfigure(|_| {});
+    hub.wait(600);
+    assert!(far.is_closed() && hub.dials().len() == 1);
+    hub.reconfigure(|config| config.bridges[0].local_username = None);
+    assert_eq!(hub.answer().drain().numbers(), [1]);
+}

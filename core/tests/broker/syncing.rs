@@ -227,11 +227,46 @@ fn sessions_resume_and_queues_drain_on_a_full_disk() {
 }
 
 #[test]
-fn a_clean_stop_tells_clients_why_and_hands_over_everything() {
+fn a_store_that_cannot_write_admits_known_sessions_and_nothing_new() {
     let hub = Hub::default();
-    let (client, stranger) = (hub.client(), hub.open(&hello("c")).unwrap());
-    client.publish(msg("r", 1).qos(0).retained());
-    hub.stop_and_start();
-    assert_eq!((client.goodbye(), stranger.goodbye()), (Some(Reason::SHUTTING_DOWN), None));
+    hub.absentee("away", "t", 1);
+    hub.publish(msg("t", 1));
+    hub.set_writable(false);
+    hub.hold_syncs();
+    assert_eq!(hub.refusal(hello("new").persistent()), Reason::SERVER_UNAVAILABLE);
+    let away = hub.resume("away");
+    assert_eq!(away.request(&[("t", 1), ("other", 1)], &[]), [1, 0x97]);
+    assert_eq!(away.offer(msg("elsewhere", 1).qos(2)), Reason::QUOTA_EXCEEDED);
+    assert_eq!(away.drain().numbers(), [1]);
+}
+
+#[test]
+fn what_was_retained_at_qos_0_while_the_store_failed_is_stored_afterwards() {
+    let hub = Hub::default();
+    hub.set_writable(false);
+    hub.publish(msg("r", 1).qos(0).retained());
+    hub.set_writable(true);
+    hub.wait(2);
+    hub.crash_and_start();
     assert_eq!(hub.retained("r").numbers(), [1]);
+}
+
+#[test]
+fn time_spent_waiting_for_the_disk_is_held_against_no_receiver() {
+    let hub = Hub::new(|config| _ = bridge(config, &["jobs/# out 2"]));
+    let (far, worker) = (hub.answer(), hub.connect(hello("w").persistent()).subscribe(JOBS, 2));
+    let (_idle, writer) = (hub.subscriber(JOBS, 2), hub.client());
+    far.drain();
+    hub.hold_syncs();
+    writer.send_publish(msg("jobs/a", 1).qos(2));
+    hub.wait(1000);
+    hub.release();
+    hub.wait(50);
+    assert_eq!([far.take().len(), worker.take().len()], [1, 1]);
+    assert!(!far.is_closed() && !worker.is_closed());
+    hub.hold_syncs();
+    far.send(ack(PubRec, 2));
+    worker.send(ack(PubRec, 1));
+    hub.wait(1000);
+    assert!(!far.is_closed() && !worker.is_closed(), "their PUBRELs have not been sent");
 }

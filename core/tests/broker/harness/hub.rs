@@ -93,6 +93,10 @@ impl Hub {
         self.crash();
     }
 
+    pub fn has_stopped(&self) -> bool {
+        self.node().has_stopped
+    }
+
     pub fn crash_and_start(&self) {
         self.crash();
         self.start();

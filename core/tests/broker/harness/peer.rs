@@ -88,6 +88,12 @@ impl Peer {
         self.clone()
     }
 
+    /// Makes the broker's writes short.
+    pub fn sip(&self, bytes: usize) -> Self {
+        self.socket().write_size = bytes;
+        self.clone()
+    }
+
     pub fn unstall(&self) {
         self.socket().is_stalled = false;
         self.settle();

@@ -86,6 +86,8 @@ pub struct Socket {
     /// The other end has closed, which the broker learns after `inbound`.
     pub has_hung_up: bool,
     pub has_output: bool,
+    /// The most that one write takes.
+    pub write_size: usize,
     pub inbound: VecDeque<u8>,
     pub outbound: Vec<u8>,
     pub heard: VecDeque<Packet<'static>>,
@@ -159,6 +161,7 @@ impl World {
             is_stalled: false,
             has_hung_up: false,
             has_output: false,
+            write_size: usize::MAX,
             inbound: VecDeque::new(),
             outbound: Vec::new(),
             heard: VecDeque::new(),
@@ -202,7 +205,7 @@ impl World {
     }
 
     pub fn run(&mut self) {
-        for _ in 0..200_000 {
+        for _ in 0..20_000 {
             if !(0..self.nodes.len()).any(|node| self.step(node)) {
                 return;
             }
@@ -341,7 +344,8 @@ impl World {
             return false;
         }
         let broker = self.nodes[socket.node].broker.as_mut().unwrap();
-        let bytes = broker.output(socket.connection).to_vec();
+        let output = broker.output(socket.connection);
+        let bytes = output[..output.len().min(socket.write_size)].to_vec();
         socket.has_output = !bytes.is_empty();
         if socket.has_output {
             broker.sent(socket.connection, bytes.len());
