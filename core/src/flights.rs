@@ -5,6 +5,7 @@ use alloc::collections::VecDeque;
 use crate::Instant;
 use crate::broker::GroupId;
 use crate::budget::{Audit, Budget, footprint};
+use crate::codec::QoS;
 use crate::queue::{Amount, Entry};
 use crate::store::Label;
 
@@ -25,6 +26,14 @@ pub(crate) struct Flight {
     pub dup: bool,
     /// A bridge's count of acknowledgements when this last failed, cut short.
     pub failed_at: u16,
+}
+
+impl Flight {
+    /// Whether the receiver may be holding its packet identifier until a PUBREL.
+    #[inline]
+    pub fn holds_receivers_id(&self) -> bool {
+        self.label.qos == QoS::ExactlyOnce && self.dup
+    }
 }
 
 /// Where a flight is.

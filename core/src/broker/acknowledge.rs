@@ -7,6 +7,7 @@ use crate::ConnectionId;
 use crate::codec::{Ack, AckKind, QoS, Reason, Violation};
 use crate::flights::{Flight, Leg};
 use crate::journal::Promise;
+use crate::queue::Entry;
 use crate::status::Loss;
 
 impl Broker {
@@ -15,7 +16,7 @@ impl Broker {
         let Some(id) = self.connections[link].session else { return Ok(()) };
         if ack.kind == AckKind::PubRel {
             self.released(link, id, ack.packet_id);
-        } else if self.advance_flight(link, id, ack)? {
+        } else if self.advance_flight(id, ack)? {
             self.connections[link].progress = self.cx.now;
             if self.sessions[id].has_work() {
                 self.wake(Owner::Session(id));
@@ -28,7 +29,7 @@ impl Broker {
 
     /// Returns whether the answer was awaited.
     #[inline]
-    fn advance_flight(&mut self, link: ConnectionId, id: SessionId, ack: Ack) -> Result<bool, Violation> {
+    fn advance_flight(&mut self, id: SessionId, ack: Ack) -> Result<bool, Violation> {
         let session = &mut self.sessions[id];
         let Some(flights) = session.traffic.as_deref_mut().map(|traffic| &mut traffic.flights) else {
             return Ok(false);
@@ -41,13 +42,17 @@ impl Broker {
             return Ok(was_released);
         }
         let Some(flight) = flights.take(&mut self.cx.ledger.budget, ack.packet_id) else {
-            return Ok(flights.announcement.take_if(|state| *state == ack.packet_id).is_some());
+            let was_state = flights.announcement.take_if(|state| *state == ack.packet_id).is_some();
+            if let Some(bridge) = session.bridge.filter(|_| was_state && ack.reason.is_error()) {
+                self.state_was_refused(bridge, ack.reason);
+            }
+            return Ok(was_state);
         };
         if (flight.label.qos == QoS::ExactlyOnce) != (ack.kind == AckKind::PubRec) {
             flights.push_front(&mut self.cx.ledger.budget, Leg::Sent, flight);
             return Err(Violation::protocol("the acknowledgement does not fit the QoS"));
         }
-        self.answered(link, id, flight, ack.reason);
+        self.answered(id, flight, ack.reason);
         Ok(true)
     }
 
@@ -70,9 +75,10 @@ impl Broker {
 
     /// PUBACK or PUBREC.
     #[inline]
-    fn answered(&mut self, link: ConnectionId, id: SessionId, mut flight: Flight, reason: Reason) {
-        let session = &mut self.sessions[id];
-        match (session.bridge, reason.is_error()) {
+    fn answered(&mut self, id: SessionId, mut flight: Flight, reason: Reason) {
+        // A receiver that refuses has forgotten the identifier.
+        flight.dup = !reason.is_error();
+        match (self.sessions[id].bridge, reason.is_error()) {
             (Some(bridge), true) if flight.group.is_none() => {
                 return self.far_side_refused(bridge, flight, reason);
             }
@@ -81,20 +87,40 @@ impl Broker {
             (Some(bridge), false) => self.bridges[bridge].delivered(flight.packet_id, self.cx.now),
             (None, false) => {}
         }
-        if flight.label.qos == QoS::ExactlyOnce {
-            // Once PUBREL is out, the receiver would take a second PUBLISH for a new message.
-            let mut promise = Promise::NONE;
-            if session.is_durable {
-                let record = released_record(session.number, flight.packet_id, self.cx.arrival().bits());
-                promise = self.cx.ledger.journal.put(record);
-                (session.promise, flight.is_stored) = (promise, false);
-            } else if flight.is_stored {
-                promise = self.cx.ledger.journal.current();
-            }
-            session.traffic(&mut self.cx).flights.release(&mut self.cx.ledger.budget, flight.packet_id);
-            self.connections[link].release(link, &mut self.cx, flight.packet_id, promise);
-        }
         let (owner, entry) = self.land(id, flight);
         self.settle(owner, entry);
+    }
+
+    /// Ends a flight, and returns its entry with the queue that still counts it.
+    ///
+    /// A receiver that may hold a QoS 2 identifier is released from it, also if the message is given up.
+    /// It would otherwise take the next message with that identifier for a repeat.
+    #[inline]
+    pub(super) fn land(&mut self, id: SessionId, flight: Flight) -> (Owner, Entry) {
+        let (session, packet_id) = (&mut self.sessions[id], flight.packet_id);
+        let mut promise = Promise::NONE;
+        if flight.holds_receivers_id() && session.is_durable {
+            // Once PUBREL is out, the receiver would take a second PUBLISH for a new message.
+            let record = released_record(session.number, packet_id, self.cx.arrival().bits());
+            promise = self.cx.ledger.journal.put(record);
+            session.promise = promise;
+        } else if flight.is_stored {
+            promise = self.cx.ledger.journal.delete(released_record(session.number, packet_id, 0));
+        }
+        if flight.holds_receivers_id() {
+            session.traffic(&mut self.cx).flights.release(&mut self.cx.ledger.budget, packet_id);
+            if let Some(link) = session.link {
+                self.connections[link].release(link, &mut self.cx, packet_id, promise);
+            }
+        }
+        (flight.group.map_or(Owner::Session(id), Owner::Group), flight.entry)
+    }
+
+    /// Ends a flight that will not arrive.
+    pub(super) fn abandon(&mut self, id: SessionId, flight: Flight, cause: Loss, epitaph: Epitaph) {
+        match self.land(id, flight) {
+            (owner @ Owner::Group(_), entry) => self.bury(owner, entry, epitaph),
+            (owner, entry) => self.lose(owner, entry, cause),
+        }
     }
 }

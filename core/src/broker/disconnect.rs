@@ -144,6 +144,7 @@ fn farewell(stage: Stage, role: Role, version: Version, reason: Reason) -> Optio
         (_, Role::Dialled(_), Reason::SHUTTING_DOWN | Reason::KEEP_ALIVE_TIMEOUT) => None,
         (Stage::Open, ..) => is_v5.then_some(Packet::Disconnect(reason, Properties::default())),
         (_, Role::Dialled(_), _) | (_, _, Reason::KEEP_ALIVE_TIMEOUT) => None,
+        (Stage::Greeting, _, Reason::SHUTTING_DOWN | Reason::ADMINISTRATIVE_ACTION) => None,
         (_, _, Reason::SHUTTING_DOWN | Reason::ADMINISTRATIVE_ACTION) => connack(Reason::SERVER_UNAVAILABLE),
         (
             _,

@@ -353,21 +353,4 @@ impl Broker {
             }
         }
     }
-
-    /// Ends a flight, and returns its entry with the queue that still counts it.
-    #[inline]
-    pub(super) fn land(&mut self, id: SessionId, flight: Flight) -> (Owner, Entry) {
-        if flight.is_stored {
-            self.cx.ledger.journal.delete(released_record(self.sessions[id].number, flight.packet_id, 0));
-        }
-        (flight.group.map_or(Owner::Session(id), Owner::Group), flight.entry)
-    }
-
-    /// Ends a flight that will not arrive.
-    pub(super) fn abandon(&mut self, id: SessionId, flight: Flight, cause: Loss, epitaph: Epitaph) {
-        match self.land(id, flight) {
-            (owner @ Owner::Group(_), entry) => self.bury(owner, entry, epitaph),
-            (owner, entry) => self.lose(owner, entry, cause),
-        }
-    }
 }

@@ -263,6 +263,7 @@ impl Broker {
     /// Tells the far side the link's state, ahead of any backlog.
     pub(super) fn send_state(&mut self, id: BridgeId, link: ConnectionId, is_up: bool) {
         let (bridge, connection) = (&mut self.bridges[id], &mut self.connections[link]);
+        bridge.announce_at = Instant::NEVER;
         if !tells_far_side(&bridge.config) {
             return;
         }
@@ -280,6 +281,21 @@ impl Broker {
         } else {
             "the PUBLISH of its state"
         };
+    }
+
+    /// A far side that had no room for the state would show `0` for as long as the link lasts.
+    pub(in crate::broker) fn state_was_refused(&mut self, id: BridgeId, reason: Reason) {
+        if reason == Reason::NOT_AUTHORIZED {
+            log!(
+                self.cx,
+                Warning,
+                "Bridge {}: the far side refused its state: {reason}.",
+                self.bridges[id].config.name
+            );
+        } else {
+            self.bridges[id].announce_at = self.cx.now + PROBE_INTERVAL;
+            self.tend_soon(id);
+        }
     }
 
     /// One filter in each packet, as some brokers take no more.

@@ -160,6 +160,8 @@ impl Broker {
         } else if now >= ping_due {
             (bridge.pinged_at, bridge.last_sent) = (Some(now), "PINGREQ");
             connection.send(link, &mut self.cx, Packet::PingReq, Promise::NONE);
+        } else if now >= bridge.announce_at {
+            self.send_state(id, link, true);
         } else if now >= bridge.probe_at {
             bridge.probe_at = Instant::NEVER;
             self.bridges[id].probe = self.dial(id, 0);
@@ -167,11 +169,12 @@ impl Broker {
             let has_deferred =
                 session.traffic.as_deref().is_some_and(|it| !it.flights.leg(Leg::Deferred).is_empty());
             let retry_due = if has_deferred { bridge.trouble.retry_at } else { Instant::NEVER };
-            let (owner, probe_at) = (Owner::Session(bridge.session), bridge.probe_at);
+            let (owner, chores_due) =
+                (Owner::Session(bridge.session), bridge.probe_at.min(bridge.announce_at));
             if now >= retry_due {
                 self.wake(owner);
             }
-            return [acks_due, ping_due, idle_check, probe_at, retry_due]
+            return [acks_due, ping_due, idle_check, chores_due, retry_due]
                 .into_iter()
                 .filter(|at| *at > now)
                 .min()

@@ -76,6 +76,8 @@ pub(super) struct Bridge {
     is_wanted: bool,
     /// The state that was last published here.
     state: Option<bool>,
+    /// When to tell the far side again.
+    announce_at: Instant,
     /// The far broker that its QoS 2 state belongs to.
     far_address: String,
     /// Outgoing QoS 2 identifiers that a far broker may still hold from when it was left for another.
@@ -168,6 +170,7 @@ impl Broker {
             delay: Duration::ZERO,
             is_wanted: false,
             state: None,
+            announce_at: Instant::NEVER,
             far_address: far_address.into(),
             stranded: Vec::new(),
             owes_retained,

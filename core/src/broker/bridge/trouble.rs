@@ -129,7 +129,7 @@ impl Broker {
     }
 
     #[cold]
-    pub(in crate::broker) fn far_side_refused(&mut self, id: BridgeId, mut flight: Flight, reason: Reason) {
+    pub(in crate::broker) fn far_side_refused(&mut self, id: BridgeId, flight: Flight, reason: Reason) {
         let bridge = &mut self.bridges[id];
         let error = format!(
             "the far side refused a PUBLISH of '{}': {reason}",
@@ -142,8 +142,6 @@ impl Broker {
             log!(self.cx, Warning, "Bridge {}: {error}.", bridge.config.name);
         }
         bridge.last_error = Some(error);
-        // The far side has forgotten the identifier, so the next try is a new PUBLISH.
-        flight.dup = false;
         let blame = match reason {
             Reason::TOPIC_INVALID | Reason::PAYLOAD_FORMAT_INVALID | Reason::PACKET_TOO_LARGE => {
                 Blame::Certain
@@ -201,7 +199,7 @@ impl Broker {
         if blame == Blame::Certain || flight.entry.attempts >= STRIKES {
             let (owner, entry) = self.land(session, flight);
             self.bury(owner, entry, epitaph);
-        } else if is_clogged && trouble.was_retry && !is_strike {
+        } else if is_clogged && trouble.was_retry && !is_strike && !flight.holds_receivers_id() {
             // It goes to the back of the queue, so that one that has not been tried can have its place.
             let (owner, entry) = self.land(session, flight);
             let (queue, cx) = self.queue(owner);
