@@ -7,7 +7,7 @@ use hikyaku_simulator::{Marks, run};
 const USAGE: &str = "usage: hikyaku-simulator SEED|FIRST..END [--trace]";
 
 /// Failures after which the rest of the seeds are not tried.
-const MOST_FAILURES: usize = 20;
+const MOST_FAILURES: usize = 30;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();

@@ -101,6 +101,10 @@ impl Network {
         self.stall(Socket(socket.other_end()), u64::MAX);
     }
 
+    pub fn is_stalled(&self, socket: Socket, now: u64) -> bool {
+        now < self.pipes[socket.0].stalled_until
+    }
+
     /// Any socket that is still open.
     pub fn victim(&self, dice: &mut Dice) -> Option<Socket> {
         let open: Vec<_> = (0..self.pipes.len()).filter(|&end| !self.pipes[end].abandoned).collect();

@@ -180,6 +180,11 @@ impl Node {
         self.disk.cut_power_after(u64::MAX);
     }
 
+    /// Whether the broker still holds a connection that nothing gets through.
+    pub fn is_haunted(&self, env: &Env) -> bool {
+        self.process.iter().flat_map(Process::sockets).any(|socket| env.network.is_stalled(socket, env.now))
+    }
+
     /// The broker's state, unless it is down or on its way there.
     pub fn status(&self) -> Option<Status> {
         let process = self.process.as_ref().filter(|process| !process.is_stopping())?;

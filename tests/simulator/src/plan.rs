@@ -76,6 +76,12 @@ pub struct Group {
     pub declared: bool,
 }
 
+impl Group {
+    fn shared_filter(&self) -> String {
+        format!("$share/{}/{}/#", self.name, self.root)
+    }
+}
+
 /// One broker.
 #[derive(Clone, Debug)]
 pub struct Site {
@@ -282,6 +288,11 @@ impl Persona {
         Self::listener("undertaker", site, &["$share/dead/$dead/#"])
     }
 
+    /// Joins a group at the end, in case it has no member.
+    pub fn sweeper(site: usize, group: &Group) -> Self {
+        Self::listener(&format!("sweeper-{}", group.name), site, &[&group.shared_filter()])
+    }
+
     pub fn auditor(site: usize) -> Self {
         Self::listener(AUDITOR, site, &["#", "$SYS/#"])
     }
@@ -295,7 +306,7 @@ impl Persona {
         };
         let shared = |group: &Group, dice: &mut Dice| {
             let options = SubscriptionOptions { qos: dice.pick(&RELIABLE), ..SubscriptionOptions::default() };
-            (format!("$share/{}/{}/#", group.name, group.root), options)
+            (group.shared_filter(), options)
         };
         let mut filters = Vec::new();
         if let Some(filter) = dice.maybe(6, &["#", "+/x", "+/+"]) {

@@ -168,6 +168,9 @@ impl Process {
         while let Some(storage) = &mut self.storage
             && let Some(answer) = storage.answers.pop_front_if(|_| !host.env.dice.one_in(4))
         {
+            if let Input::StoreHealth(health) = answer {
+                host.checker.set_store_writable(health.writable);
+            }
             match &answer {
                 Input::Loaded(loaded) => host.note(format_args!("loaded {} items", loaded.items.len())),
                 other => host.note(format_args!("{other:?}")),

@@ -84,6 +84,10 @@ impl<'a> World<'a> {
             node.site.rights = Some(Rights::default());
             node.reload(self.env);
         }
+        for (number, node) in self.nodes.iter().enumerate() {
+            let declared = node.site.groups.iter().filter(|group| group.declared);
+            self.clients.extend(declared.map(|group| Client::new(Persona::sweeper(number, group))));
+        }
         self.run_until(|world| {
             world.is_at_rest()?;
             world.debts_are_settled()?;
@@ -160,7 +164,7 @@ impl<'a> World<'a> {
     fn run_until(&mut self, goal: impl Fn(&Self) -> Result<(), String>) {
         let deadline = self.env.now + PATIENCE;
         loop {
-            (0..20).for_each(|_| self.step(60));
+            (0..16).for_each(|_| self.step(80));
             match goal(self) {
                 Ok(()) => return,
                 Err(lack) => assert!(self.env.now < deadline, "no progress: {lack}"),
@@ -168,23 +172,25 @@ impl<'a> World<'a> {
         }
     }
 
-    fn statuses(&self) -> Result<Vec<Status>, String> {
-        self.nodes.iter().map(Node::status).collect::<Option<_>>().ok_or("a broker is down".into())
+    fn audit_each(&self, audit: impl Fn(&Node, &Status) -> Result<(), String>) -> Result<(), String> {
+        self.nodes.iter().enumerate().try_for_each(|(number, node)| {
+            let status = node.status().ok_or(format!("site{number} is down"))?;
+            audit(node, &status).map_err(|lack| format!("at site{number}, {lack}"))
+        })
     }
 
     fn debts_are_settled(&self) -> Result<(), String> {
-        let statuses = self.statuses()?;
-        let is_full = |status: &Status| {
+        let is_full = |status: Status| {
             let causes = [Refusal::GroupFull, Refusal::BridgeFull, Refusal::RetainedFull, Refusal::Memory];
             causes.into_iter().any(|cause| status.counters.refused[cause] > 0)
         };
-        let links_jammed = self.env.phase == Phase::Calm && statuses.iter().any(is_full);
-        self.nodes.iter().zip(&statuses).enumerate().try_for_each(|(number, (node, status))| {
+        let links_jammed =
+            self.env.phase == Phase::Calm && self.nodes.iter().filter_map(Node::status).any(is_full);
+        self.audit_each(|node, status| {
             let far_rights = node.site.parent.and_then(|parent| self.nodes[parent].site.rights.clone());
             let far_rights = far_rights.unwrap_or_default();
             let outside = Obstacles { far_rights, links_jammed, disk_troubled: node.disk_troubled };
-            let audit = node.checker.audit_debts(status, node.excuses(&status.counters), &outside);
-            audit.map_err(|lack| format!("at site{number}, {lack}"))
+            node.checker.audit_debts(status, node.excuses(&status.counters), &outside)
         })
     }
 
@@ -192,8 +198,9 @@ impl<'a> World<'a> {
         if let Some(client) = self.clients.iter().find(|client| !client.is_content()) {
             return Err(format!("{} is not served", client.name()));
         }
-        self.nodes.iter().zip(self.statuses()?).enumerate().try_for_each(|(number, (node, status))| {
-            node.checker.audit_rest(&status).map_err(|lack| format!("at site{number}, {lack}"))
+        self.audit_each(|node, status| match node.is_haunted(self.env) {
+            true => Err("a dead connection is still open".into()),
+            false => node.checker.audit_rest(status),
         })
     }
 
@@ -215,11 +222,12 @@ impl<'a> World<'a> {
     fn audit_retained(&mut self) {
         self.clients.extend((0..self.nodes.len()).map(|site| Client::new(Persona::auditor(site))));
         self.run_until(|world| {
-            let statuses = world.statuses()?;
-            let mut sites = world.nodes.iter().zip(&statuses);
-            let has_all =
-                sites.all(|(node, status)| node.checker.audited_count() >= status.retained_messages);
-            has_all.then_some(()).ok_or("a retained message has not been sent".into())
+            world.audit_each(|node, status| {
+                match status.retained_messages.saturating_sub(node.checker.audited_count()) {
+                    0 => Ok(()),
+                    missing => Err(format!("{missing} retained messages have not been sent")),
+                }
+            })
         });
         for node in self.nodes.iter().filter(|_| self.env.phase == Phase::Open) {
             let (Some(parent), [bridge]) = (node.site.parent, &node.site.settings.bridges[..]) else {

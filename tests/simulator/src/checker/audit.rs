@@ -113,16 +113,10 @@ impl Checker {
         let is_busy = self.links.values().any(|link| {
             !self.is_superseded(link) && !(link.unacknowledged.is_empty() && link.unanswered.is_empty())
         });
-        let has_member = |name: &str| {
-            let mut subscriptions = self.sessions.iter().flat_map(|session| &session.subscriptions);
-            subscriptions.any(|own| own.sink == self.group_named(name) && own.standing > Standing::Absent)
-        };
-        let idle = status.bridges.iter().filter(|bridge| bridge.state == BridgeState::Idle);
-        let unmanned = status.groups.iter().filter(|group| !has_member(&group.name));
-        let held = idle.clone().map(|bridge| bridge.backlog).chain(unmanned.map(|group| group.backlog));
-        let stuck = status.queued_messages - held.map(|backlog| backlog.messages).sum::<u64>();
+        let idle = status.bridges.iter().find(|bridge| bridge.state == BridgeState::Idle);
+        let stuck = status.queued_messages - idle.map_or(0, |bridge| bridge.backlog.messages);
         let is_down = |state| !matches!(state, BridgeState::Connected | BridgeState::Idle);
-        let mut sessions = self.sessions.iter().skip(idle.count());
+        let mut sessions = self.sessions.iter().skip(idle.is_some().into());
         if let Some(bridge) = status.bridges.iter().find(|bridge| is_down(bridge.state)) {
             Err(format!("the bridge is down: {:?}", bridge.last_error))
         } else if let Some(session) = sessions.find(|own| own.flights.values().any(|flight| !flight.in_doubt))

@@ -3,6 +3,8 @@
 use hikyaku_core::codec::property::{MESSAGE_EXPIRY, WILL_DELAY};
 use hikyaku_core::codec::{Ack, AckKind, Publish, QoS, Version, Will};
 
+use hikyaku_core::config::Direction;
+
 use super::ledger::{Debt, Entry, Sink};
 use super::session::{Link, Standing};
 use super::{BRIDGE, Checker, Stamp, matches};
@@ -15,9 +17,11 @@ use crate::stream::text;
 pub struct Arrival {
     stamp: Stamp,
     qos: QoS,
-    entry: Option<usize>,
+    pub entry: Option<usize>,
     /// Its topic, if it asks to be retained.
     retains: Option<String>,
+    /// Whether it may leave the retained value as it is all the same.
+    may_yield: bool,
     /// The stamp of the arrival that an acknowledgement vouches for: its own, or that of the QoS 2
     /// message which it repeats.
     vouches_for: Option<Stamp>,
@@ -70,6 +74,11 @@ impl Checker {
             if publish.retain {
                 self.retained.of(&topic).push((stamp, letter));
                 arrival.retains = Some(topic.clone());
+                // Where two values cross on a bridge, both sides settle on the one that is going out.
+                let mut both_ways =
+                    self.site.routes.iter().filter(|route| route.direction == Direction::Both);
+                arrival.may_yield =
+                    link.session == BRIDGE && both_ways.any(|route| topic.starts_with(route.local));
             }
             arrival.entry = letter.map(|letter| self.enter(link, letter, topic, publish, false));
         }
@@ -200,7 +209,7 @@ impl Checker {
 
     pub(super) fn confirm(&mut self, arrival: &Arrival) {
         let Some(vouched) = arrival.vouches_for else { return };
-        if let Some(topic) = &arrival.retains {
+        if let Some(topic) = arrival.retains.as_ref().filter(|_| !arrival.may_yield) {
             self.retained.of(topic).retain(|(stamp, _)| *stamp >= vouched);
         }
         let claims = arrival.entry.map_or(&mut [][..], |entry| &mut self.ledger.entries[entry].claims);

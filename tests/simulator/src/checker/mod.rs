@@ -53,6 +53,8 @@ pub struct Checker {
     stamp: Stamp,
     /// Every ACL so far, with the moment from which it held.
     rights: Vec<(Stamp, Rights)>,
+    /// The last moment at which the store was failing; in the future while it is.
+    store_failed: Stamp,
     /// By socket, from their CONNECT on.
     links: BTreeMap<usize, Link>,
     sessions: Vec<Session>,
@@ -80,6 +82,7 @@ impl Checker {
             now: 0,
             stamp: 0,
             rights: vec![(0, site.rights.clone().unwrap_or_default())],
+            store_failed: 0,
             links: BTreeMap::new(),
             sessions: vec![bridge],
             ledger: Ledger::default(),
@@ -92,6 +95,11 @@ impl Checker {
 
     pub fn set_time(&mut self, now: u64) {
         self.now = now;
+    }
+
+    pub fn set_store_writable(&mut self, writable: bool) {
+        self.stamp += 1;
+        self.store_failed = if writable { self.store_failed.min(self.stamp) } else { Stamp::MAX };
     }
 
     /// The broker has done all that was due by now.
@@ -127,8 +135,11 @@ impl Checker {
     /// The broker has written a packet of this size.
     pub fn said(&mut self, socket: Socket, packet: Packet<'_>, size: usize) {
         self.stamp += 1;
-        if let Packet::Connect(connect) = packet {
-            return self.connect(socket, connect, true);
+        match packet {
+            Packet::Connect(connect) => return self.connect(socket, connect, true),
+            // A broker that cannot take a connection need not wait for all of its CONNECT.
+            Packet::ConnAck(connack) if connack.reason != Reason::SUCCESS => return,
+            _ => {}
         }
         self.with_link(socket, |this, link| match packet {
             _ if size > link.login.max_packet => panic!("{size} bytes are more than the receiver allows"),

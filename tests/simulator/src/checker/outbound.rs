@@ -128,20 +128,22 @@ impl Checker {
 
     fn count_copy(&mut self, link: &Link, cargo: Cargo, qos: QoS, is_resend: bool) {
         let Entry { letter, arrivals, .. } = self.ledger.entries[cargo.entry];
+        let mut is_needless = false;
         self.ledger.update(cargo, |claim| {
-            if claim.sent_on.replace(link.number).is_some() {
-                self.marks.hit(Mark::Redelivered);
-            }
+            self.marks.count(Mark::Redelivered, claim.sent_on.replace(link.number).is_some().into());
             if !is_resend {
-                assert!(claim.exact_copies < arrivals, "m{letter} was doubled at QoS 2");
-                assert!(
-                    claim.exact_copies + claim.loose_copies < arrivals,
-                    "m{letter} was repeated needlessly"
-                );
+                is_needless = claim.exact_copies + claim.loose_copies >= arrivals;
                 claim.exact_copies += u32::from(qos == QoS::ExactlyOnce);
                 claim.loose_copies += u32::from(qos == QoS::AtMostOnce);
+                assert!(claim.exact_copies <= arrivals, "m{letter} was doubled at QoS 2");
             }
         });
+        if is_needless {
+            // Unless this is the last output of a member whose work has long gone to another.
+            let charge = format!("m{letter} was repeated needlessly");
+            assert!(qos == QoS::AtLeastOnce && matches!(cargo.sink, Sink::Group(_)), "{charge}");
+            self.demand(cargo.sink, Upset::Disorder, 1, self.stamp, || charge);
+        }
     }
 
     /// One publisher's messages on one topic at one QoS keep their order (MQTT 5, section 4.6).

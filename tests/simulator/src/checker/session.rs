@@ -186,8 +186,10 @@ impl Checker {
     }
 
     pub(super) fn connack(&mut self, link: &mut Link, connack: ConnAck<'_>) {
-        if connack.reason != Reason::SUCCESS {
-            return;
+        // Only a stored session waits for its will to be stored, and then not for a store that fails.
+        let is_unstored = link.lifetime == 0 || self.store_failed > link.number;
+        if let Some(entry) = link.will.as_ref().and_then(|will| will.entry).filter(|_| is_unstored) {
+            self.ledger.entries[entry].claims.iter_mut().for_each(|claim| claim.durable = false);
         }
         let session = &mut self.sessions[link.session];
         let may_have_ended = session.ends <= self.now;
