@@ -2,12 +2,8 @@
 
 use crate::harness::*;
 
-fn near(configure: impl FnOnce(&mut Bridge)) -> Hub {
-    Hub::new(|config| configure(bridge(config, &["t out 1"])))
-}
-
 fn lazy(configure: impl FnOnce(&mut Bridge)) -> Hub {
-    near(|bridge| {
+    Hub::bridged(&["t out 1"], |bridge| {
         (bridge.start_type, bridge.threshold, bridge.idle_timeout) = (StartType::Lazy, 3, secs(200));
         configure(bridge);
     })
@@ -22,7 +18,7 @@ fn redial(hub: &Hub, far: &Peer) -> (Peer, u64) {
 
 /// A bridge that has failed over from `far` to `spare`.
 fn on_the_spare(round_robin: bool) -> (Hub, Peer) {
-    let hub = near(|bridge| {
+    let hub = Hub::bridged(&["t out 1"], |bridge| {
         (bridge.addresses, bridge.round_robin) = (vec![address("far"), address("spare")], round_robin)
     });
     hub.call().vanish();
@@ -34,7 +30,7 @@ fn on_the_spare(round_robin: bool) -> (Hub, Peer) {
 
 #[test]
 fn a_fixed_delay_follows_every_failure_and_moves_to_the_next_address() {
-    let hub = near(|bridge| {
+    let hub = Hub::bridged(&["t out 1"], |bridge| {
         (bridge.addresses, bridge.restart_timeout) =
             (list(["a", "b", "c"].map(address)), Restart::fixed(secs(30)));
     });
@@ -42,14 +38,15 @@ fn a_fixed_delay_follows_every_failure_and_moves_to_the_next_address() {
     (0..4).for_each(|_| hub.call().vanish());
     assert_eq!(
         hub.dials(),
-        list((0..5).map(|dial| (dial as u64 * 30_000, ["a", "b", "c"][dial % 3].into())))
+        list((0..5).map(|dial| (1 + dial as u64 * 30_000, ["a", "b", "c"][dial % 3].into())))
     );
 }
 
 #[test]
 fn the_delay_grows_at_random_to_its_cap_and_a_stable_link_resets_it() {
-    let hub =
-        near(|bridge| bridge.restart_timeout = Restart { base: secs(2), cap: secs(60), stable: secs(20) });
+    let hub = Hub::bridged(&["t out 1"], |bridge| {
+        bridge.restart_timeout = Restart { base: secs(2), cap: secs(60), stable: secs(20) }
+    });
     let (mut far, mut delays) = (hub.call(), vec![2000]);
     for attempt in 0..60 {
         let delay;
@@ -67,7 +64,7 @@ fn the_delay_grows_at_random_to_its_cap_and_a_stable_link_resets_it() {
 #[test]
 fn a_once_bridge_does_not_come_back_but_still_queues() {
     for attempt in [Hub::call, Hub::answer] {
-        let hub = near(|bridge| bridge.start_type = StartType::Once);
+        let hub = Hub::bridged(&["t out 1"], |bridge| bridge.start_type = StartType::Once);
         attempt(&hub).vanish();
         hub.publish(msg("t", 1));
         hub.wait(DAY);
@@ -101,7 +98,7 @@ fn a_dial_or_handshake_that_hangs_holds_up_nobody_and_is_given_up() {
 #[test]
 fn a_quiet_link_is_pinged_at_the_far_sides_interval_if_it_names_one() {
     for (limits, pings) in [(&[][..], 2), (&[(SERVER_KEEP_ALIVE, 10)], 12)] {
-        let hub = near(|bridge| bridge.protocol_version = Some(V5));
+        let hub = Hub::bridged(&["t out 1"], |bridge| bridge.protocol_version = Some(V5));
         let far = hub.call().welcome(false, limits);
         far.drain();
         hub.wait(125);
@@ -111,7 +108,7 @@ fn a_quiet_link_is_pinged_at_the_far_sides_interval_if_it_names_one() {
 
 #[test]
 fn a_link_that_only_receives_is_still_pinged() {
-    let hub = near(|bridge| bridge.keepalive_interval = 10);
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.keepalive_interval = 10);
     let far = hub.answer();
     far.drain();
     for _ in 0..4 {
@@ -123,7 +120,7 @@ fn a_link_that_only_receives_is_still_pinged() {
 
 #[test]
 fn a_link_is_lost_when_a_ping_goes_unanswered() {
-    let hub = near(|bridge| bridge.keepalive_interval = 10);
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.keepalive_interval = 10);
     let far = hub.answer();
     far.drain();
     far.stall();
@@ -135,7 +132,7 @@ fn a_link_is_lost_when_a_ping_goes_unanswered() {
 
 #[test]
 fn a_link_is_lost_when_pings_are_answered_but_messages_are_not() {
-    let hub = near(|bridge| bridge.keepalive_interval = 10);
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.keepalive_interval = 10);
     let far = hub.answer();
     far.drain();
     hub.wait(100);

@@ -6,10 +6,6 @@ use crate::harness::*;
 
 const STATE: &str = "$SYS/broker/connection/edge/state";
 
-fn near(rules: &[&str], configure: impl FnOnce(&mut Bridge)) -> Hub {
-    Hub::new(|config| configure(bridge(config, rules)))
-}
-
 /// Refuses the next CONNECT, and gives its protocol level.
 fn refuse(hub: &Hub, reason: Reason) -> u8 {
     let far = hub.call();
@@ -33,7 +29,7 @@ fn level(connect: Connect<'_>) -> u8 {
 
 #[test]
 fn the_default_connect_is_mosquittos() {
-    let hub = near(&["t"], |bridge| bridge.notifications = true);
+    let hub = Hub::bridged(&["t"], |bridge| bridge.notifications = true);
     let will = Will {
         topic: STATE.as_bytes(),
         payload: b"0",
@@ -51,7 +47,7 @@ fn the_default_connect_is_mosquittos() {
 
 #[test]
 fn every_connect_setting_reaches_the_wire() {
-    let hub = near(&["t"], |bridge| {
+    let hub = Hub::bridged(&["t"], |bridge| {
         (bridge.protocol_version, bridge.try_private, bridge.cleansession) = (Some(V31), false, true);
         (bridge.keepalive_interval, bridge.remote_clientid) = (7, "edge-7".into());
         (bridge.remote_username, bridge.remote_password) =
@@ -71,7 +67,7 @@ fn every_connect_setting_reaches_the_wire() {
 #[test]
 fn mqtt_5_asks_the_far_side_to_keep_the_session() {
     let asked = |configure: fn(&mut Bridge)| {
-        let hub = near(&["t"], |bridge| {
+        let hub = Hub::bridged(&["t"], |bridge| {
             bridge.protocol_version = Some(V5);
             configure(bridge);
         });
@@ -90,7 +86,7 @@ fn mqtt_5_asks_the_far_side_to_keep_the_session() {
 
 #[test]
 fn with_no_version_set_it_falls_back_to_3_1_and_starts_again_after_a_good_link() {
-    let hub = near(&["t"], |_| {});
+    let hub = Hub::bridged(&["t"], |_| {});
     assert_eq!([(); 3].map(|()| refuse(&hub, Reason::UNSUPPORTED_VERSION)), [0x84, 4, 0x83]);
     let far = hub.call();
     assert_eq!(level(far.pick_up()), 3);
@@ -102,21 +98,21 @@ fn with_no_version_set_it_falls_back_to_3_1_and_starts_again_after_a_good_link()
 
 #[test]
 fn the_fallback_is_kept_for_each_address() {
-    let hub = near(&["t"], |bridge| bridge.addresses.push(address("spare")));
+    let hub = Hub::bridged(&["t"], |bridge| bridge.addresses.push(address("spare")));
     let reasons = [Reason::UNSUPPORTED_VERSION, Reason::SERVER_UNAVAILABLE].repeat(2);
     assert_eq!(list(reasons.into_iter().map(|reason| refuse(&hub, reason))), [0x84, 0x84, 4, 0x84]);
 }
 
 #[test]
 fn a_version_that_is_set_only_loses_the_bridge_bit() {
-    let hub = near(&["t"], |bridge| bridge.protocol_version = Some(V311));
+    let hub = Hub::bridged(&["t"], |bridge| bridge.protocol_version = Some(V311));
     let levels = [(); 4].map(|()| refuse(&hub, Reason::UNSUPPORTED_VERSION));
     assert!(levels[..2] == [0x84, 4] && levels.iter().all(|level| level & 0x7F == 4), "{levels:?}");
 }
 
 #[test]
 fn mqtt_5_falls_back_when_an_mqtt_3_broker_answers() {
-    let hub = near(&["t"], |bridge| bridge.protocol_version = Some(V5));
+    let hub = Hub::bridged(&["t"], |bridge| bridge.protocol_version = Some(V5));
     let far = hub.call();
     far.pick_up();
     far.send_bytes(b"\x20\x02\0\x01");
@@ -128,7 +124,7 @@ fn repeated_hang_ups_try_without_the_bridge_bit_unless_that_could_loop() {
     for (rules, tries_without) in
         [(&["a/# out", "b/# in"][..], true), (&["a/# out", "+/b in"], false), (&["t both"], false)]
     {
-        let hub = near(rules, |_| {});
+        let hub = Hub::bridged(rules, |_| {});
         let levels = [(); 8].map(|()| hang_up(&hub));
         assert_eq!((&levels[..2], levels.contains(&4)), (&[0x84; 2][..], tries_without), "{rules:?}");
         assert!(hub.logged(&["try_private"]) > 0, "the log lists the usual causes");
@@ -137,7 +133,8 @@ fn repeated_hang_ups_try_without_the_bridge_bit_unless_that_could_loop() {
 
 #[test]
 fn a_refusal_of_the_will_teaches_the_next_connect() {
-    let hub = near(&["t"], |bridge| (bridge.protocol_version, bridge.notifications) = (Some(V5), true));
+    let hub =
+        Hub::bridged(&["t"], |bridge| (bridge.protocol_version, bridge.notifications) = (Some(V5), true));
     for reason in [Reason::RETAIN_NOT_SUPPORTED, Reason::QOS_NOT_SUPPORTED, Reason::QOS_NOT_SUPPORTED] {
         refuse(&hub, reason);
     }
@@ -148,31 +145,31 @@ fn a_refusal_of_the_will_teaches_the_next_connect() {
 #[test]
 fn each_rule_gets_its_own_subscribe_or_unsubscribe_on_every_link() {
     let rules = [r#"a out 1 "" R/"#, r#"b/# in 1 "" R/"#, "c both 2"];
-    let hub = near(&rules, |_| {});
+    let hub = Hub::bridged(&rules, |_| {});
     for is_present in [false, true] {
         let far = hub.call().welcome(is_present, &[]);
         assert_eq!(far.requests(), ["-R/a", "+R/b/# 0x01", "+c 0x02"]);
         far.vanish();
     }
-    let hub = near(&rules, |bridge| bridge.attempt_unsubscribe = false);
+    let hub = Hub::bridged(&rules, |bridge| bridge.attempt_unsubscribe = false);
     assert_eq!(hub.answer().requests(), ["+R/b/# 0x01", "+c 0x02"]);
 }
 
 #[test]
 fn an_out_rule_does_not_unsubscribe_what_an_in_rule_needs() {
-    let requests = near(&["t in 1", "t out 1"], |_| {}).answer().requests();
+    let requests = Hub::bridged(&["t in 1", "t out 1"], |_| {}).answer().requests();
     assert_eq!(requests.last().unwrap(), "+t 0x01");
 }
 
 #[test]
 fn mqtt_5_subscribes_with_no_local_except_to_a_group() {
-    let hub = near(&["a in 2", "$share/g/b in 1"], |bridge| bridge.protocol_version = Some(V5));
+    let hub = Hub::bridged(&["a in 2", "$share/g/b in 1"], |bridge| bridge.protocol_version = Some(V5));
     assert_eq!(hub.call().welcome(false, &[(MAXIMUM_QOS, 1)]).requests(), ["+a 0x0d", "+$share/g/b 0x09"]);
 }
 
 #[test]
 fn a_refused_subscription_is_logged() {
-    let hub = near(&["secret/# in 1"], |bridge| bridge.protocol_version = Some(V5));
+    let hub = Hub::bridged(&["secret/# in 1"], |bridge| bridge.protocol_version = Some(V5));
     let far = hub.answer();
     let [Packet::Subscribe(id, ..)] = far.packets()[..] else { panic!("no SUBSCRIBE") };
     far.send(Packet::SubAck(id, &[0x87]));
@@ -181,7 +178,7 @@ fn a_refused_subscription_is_logged() {
 
 #[test]
 fn a_hang_up_is_logged_with_the_last_packet_sent() {
-    let hub = near(&["t out 1"], |_| {});
+    let hub = Hub::bridged(&["t out 1"], |_| {});
     hub.answer().vanish();
     assert_eq!(hub.logged(&["up", "connection reset", "UNSUBSCRIBE"]), 1);
     let far = hub.answer();
@@ -211,7 +208,7 @@ fn the_state_is_true_on_both_sides_however_the_link_breaks() {
 
 #[test]
 fn the_state_is_never_replayed_from_a_backlog() {
-    let hub = near(&["link/# out 1"], |bridge| {
+    let hub = Hub::bridged(&["link/# out 1"], |bridge| {
         (bridge.notifications, bridge.notification_topic) = (true, Some("link/state".into()));
     });
     assert_eq!(hub.retained("link/state").lines(), ["link/state=0 q1 retain"]);
@@ -225,7 +222,7 @@ fn the_state_is_never_replayed_from_a_backlog() {
 #[test]
 fn the_state_can_stay_local_or_be_switched_off() {
     for (notifications, wanted) in [(true, &["1"][..]), (false, &[])] {
-        let hub = near(&["t"], |bridge| {
+        let hub = Hub::bridged(&["t"], |bridge| {
             (bridge.notifications, bridge.notifications_local_only) = (notifications, true)
         });
         let far = hub.call();
@@ -238,7 +235,8 @@ fn the_state_can_stay_local_or_be_switched_off() {
 
 #[test]
 fn the_retain_flag_can_be_kept_off_the_link() {
-    let hub = near(&["t out 1"], |bridge| (bridge.notifications, bridge.outgoing_retain) = (true, false));
+    let hub =
+        Hub::bridged(&["t out 1"], |bridge| (bridge.notifications, bridge.outgoing_retain) = (true, false));
     hub.publish(msg("t", 1).retained());
     let far = hub.call();
     assert!(!far.pick_up().will.unwrap().retain);
@@ -248,7 +246,7 @@ fn the_retain_flag_can_be_kept_off_the_link() {
 
 #[test]
 fn a_far_side_that_talks_nonsense_only_loses_its_link() {
-    let hub = near(&["t both 1"], |_| {});
+    let hub = Hub::bridged(&["t both 1"], |_| {});
     let (reader, connack) = (hub.subscriber("t", 0), &b"\x20\x02\0\0"[..]);
     let nonsense = [
         b"\x30\x03\0\x01t".to_vec(),
@@ -268,7 +266,7 @@ fn a_far_side_that_talks_nonsense_only_loses_its_link() {
 
 #[test]
 fn bytes_that_come_before_the_dial_is_reported_do_no_harm() {
-    let hub = near(&["t out 1"], |_| {});
+    let hub = Hub::bridged(&["t out 1"], |_| {});
     let far = hub.call();
     far.send_bytes(b"\xd0\0\xd0\0");
     if !far.is_closed() {

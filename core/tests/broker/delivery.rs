@@ -172,11 +172,9 @@ fn packet_identifiers_wrap_round_one_that_is_in_use() {
     let reader = hub.subscriber("t", 1);
     hub.publish(msg("t", "held"));
     let held = reader.one();
-    for _ in 0..7 {
-        hub.publish_numbers("t", 0..10_000);
-        let rest = reader.drain();
-        assert!(rest.len() == 10_000 && rest.iter().all(|message| message.id != held.id));
-    }
+    hub.publish_numbers("t", 0..66_000);
+    let rest = reader.drain();
+    assert!(rest.len() == 66_000 && rest.iter().all(|message| message.id != held.id));
 }
 
 #[test]

@@ -6,6 +6,8 @@ mod acl;
 mod bridge_delivery;
 mod bridge_dialling;
 mod bridge_greeting;
+mod bridge_refusals;
+mod bridge_retained;
 mod codec;
 mod connecting;
 mod dead_letters;

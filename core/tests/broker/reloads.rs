@@ -4,10 +4,6 @@ use hikyaku_core::Verdict;
 
 use crate::harness::*;
 
-fn with_bridge(configure: impl FnOnce(&mut Bridge)) -> Hub {
-    Hub::new(|config| configure(bridge(config, &["t out 1"])))
-}
-
 #[test]
 fn only_clients_whose_login_no_longer_passes_are_dropped() {
     let hub = Hub::new(|config| config.listeners[0].checks_passwords = true);
@@ -123,7 +119,7 @@ fn new_limits_apply_at_once_and_lose_nothing() {
 
 #[test]
 fn an_unchanged_bridge_stays_connected_while_another_is_added() {
-    let hub = with_bridge(|bridge| bridge.reload_immediately = true);
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.reload_immediately = true);
     let old = hub.answer();
     hub.publish(msg("t", 1));
     hub.reconfigure(|config| {
@@ -141,7 +137,7 @@ fn an_unchanged_bridge_stays_connected_while_another_is_added() {
 
 #[test]
 fn a_changed_bridge_keeps_its_queue() {
-    let hub = with_bridge(|bridge| bridge.notifications = true);
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.notifications = true);
     hub.publish_numbers("t", 0..500);
     hub.reconfigure(|config| {
         (config.bridges[0].remote_username, config.bridges[0].remote_password) =
@@ -163,7 +159,7 @@ fn a_change_ends_the_link_only_if_the_bridge_reloads_immediately() {
     for (change, reload_immediately) in
         changes.into_iter().flat_map(|change| [(change, false), (change, true)])
     {
-        let hub = with_bridge(|bridge| bridge.reload_immediately = reload_immediately);
+        let hub = Hub::bridged(&["t out 1"], |bridge| bridge.reload_immediately = reload_immediately);
         let far = hub.answer();
         hub.publish(msg("t", 1));
         hub.reconfigure(|config| change(&mut config.bridges[0]));
@@ -176,7 +172,7 @@ fn a_change_ends_the_link_only_if_the_bridge_reloads_immediately() {
 
 #[test]
 fn a_backlog_survives_a_change_of_rules() {
-    let hub = with_bridge(|_| {});
+    let hub = Hub::bridged(&["t out 1"], |_| {});
     hub.publish_numbers("t", 0..3);
     hub.call().vanish();
     hub.reconfigure(|config| config.bridges[0].rules = vec!["other out 1".parse().unwrap()]);
@@ -206,7 +202,7 @@ fn a_removed_bridge_leaves_its_state_at_0_and_keeps_its_backlog() {
 
 #[test]
 fn a_new_rule_sends_its_retained_messages_although_older_ones_are_queued() {
-    let hub = with_bridge(|bridge| bridge.reload_immediately = true);
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.reload_immediately = true);
     hub.publish_all([msg("t", 1), msg("r", 2).retained()]);
     hub.reconfigure(|config| config.bridges[0].rules.push("r out 1".parse().unwrap()));
     assert_eq!(sorted(hub.answer().drain().numbers()), [1, 2]);

@@ -126,7 +126,7 @@ fn a_slow_reader_ends_up_with_the_latest_values() {
     let messages = reader.drain();
     for (number, topic) in topics.iter().enumerate() {
         let last = messages.iter().rfind(|message| message.topic == *topic).unwrap();
-        assert_eq!(last.payload.trim_end(), ["", "live", "new", &number.to_string()][number % 4], "{topic}");
+        assert_eq!(last.text(), ["", "live", "new", &number.to_string()][number % 4], "{topic}");
     }
 }
 

@@ -32,6 +32,11 @@ impl Hub {
         Self::add(Rc::default(), "near", None, configure)
     }
 
+    /// A broker with the one [`bridge`].
+    pub fn bridged(rules: &[&str], configure: impl FnOnce(&mut Bridge)) -> Self {
+        Self::new(|config| configure(bridge(config, rules)))
+    }
+
     /// A broker named `far`, for others to dial.
     pub fn far(configure: impl FnOnce(&mut Config)) -> Self {
         Self::add(Rc::default(), "far", Some(Disk::default()), configure)
@@ -71,8 +76,12 @@ impl Hub {
         self.step(|world| world.handle(self.node, input));
     }
 
+    /// Takes a millisecond.
     pub fn start(&self) {
-        self.step(|world| world.start(self.node));
+        self.step(|world| {
+            world.start(self.node);
+            world.now += 1;
+        });
     }
 
     /// Starts as on a box with no real-time clock, which cannot tell how long it was down.

@@ -60,6 +60,11 @@ impl Msg {
         self
     }
 
+    /// The payload without its padding.
+    pub fn text(&self) -> &str {
+        self.payload.split_once(' ').map_or(&self.payload, |(text, _)| text)
+    }
+
     pub fn property(&self, id: Id) -> Option<u32> {
         Properties(&self.properties).number(id)
     }
@@ -102,7 +107,7 @@ impl From<Publish<'_>> for Msg {
 impl fmt::Display for Msg {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (retain, dup) = (if self.retain { " retain" } else { "" }, if self.dup { " dup" } else { "" });
-        write!(out, "{}={} q{}{retain}{dup}", self.topic, self.payload.trim_end(), self.qos)
+        write!(out, "{}={} q{}{retain}{dup}", self.topic, self.text(), self.qos)
     }
 }
 
@@ -125,7 +130,7 @@ impl Messages for [Msg] {
     }
 
     fn payloads(&self) -> Vec<&str> {
-        self.iter().map(|message| message.payload.trim_end()).collect()
+        self.iter().map(Msg::text).collect()
     }
 }
 
