@@ -5,20 +5,22 @@ use alloc::vec::Vec;
 
 use crate::message::{Kept, Message};
 
-/// How much of the budget a use may fill, in sixteenths. As memory runs out backlogs give way first,
+/// How much of the budget a use may fill, in 32nds. As memory runs out backlogs give way first,
 /// and what lets the broker drain goes on to the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tier {
     /// What waits for a slow reader, and could be on disk or be dropped.
-    Backlog = 9,
+    Backlog = 18,
     /// Retained messages, large half-read packets, and groups and bridges that have no store.
-    Bulk = 12,
+    Bulk = 24,
     /// Connections, sessions and subscriptions.
-    State = 14,
+    State = 28,
     /// The little that each peer may always have on its way.
-    Traffic = 15,
+    Traffic = 30,
+    /// A client that comes back to its session, and so can drain it.
+    Resume = 31,
     /// Acknowledgements and other control packets.
-    Control = 16,
+    Control = 32,
 }
 
 /// What the allocator and the reference count add to a message.
@@ -81,7 +83,7 @@ impl Budget {
 
     #[inline]
     pub fn ceiling(&self, tier: Tier) -> usize {
-        self.limit / 16 * tier as usize
+        self.limit / 32 * tier as usize
     }
 
     #[inline]

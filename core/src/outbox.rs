@@ -15,6 +15,8 @@ pub(crate) enum Lane {
     Express,
     /// Acknowledgements keep their order [MQTT-4.6.0-2].
     Ordered,
+    /// So does PUBREL, which the peer has to answer.
+    Release,
     /// And nothing passes this.
     Barrier,
 }
@@ -48,6 +50,8 @@ pub(crate) struct Outbox {
     len: usize,
     /// The last barrier in `gate`.
     barrier: Promise,
+    /// The last packet in `gate` that the peer will have to answer.
+    question: Promise,
     gate: VecDeque<(Promise, Piece)>,
     sealed: VecDeque<Piece>,
     /// How much of the first sealed piece has gone.
@@ -64,9 +68,9 @@ impl Outbox {
         !self.gate.is_empty()
     }
 
-    /// Whether messages wait at the gate, and not only acknowledgements.
-    pub fn held_messages(&self) -> bool {
-        self.barrier > Promise::NONE
+    /// Whether the peer is silent because what it must answer waits at the gate.
+    pub fn holds_back_questions(&self) -> bool {
+        self.question > Promise::NONE
     }
 
     pub fn has_output(&self) -> bool {
@@ -120,8 +124,10 @@ impl Outbox {
                 budget.extend(&mut self.gate).push_back((after, Piece::Bytes(buffer)));
             }
         }
-        if lane != Lane::Ordered {
-            self.barrier = after;
+        match lane {
+            Lane::Ordered => {}
+            Lane::Release => self.question = after,
+            Lane::Express | Lane::Barrier => (self.barrier, self.question) = (after, after),
         }
         match self.gate.back_mut() {
             Some((_, Piece::Bytes(buffer))) => Some(buffer),
@@ -165,8 +171,8 @@ impl Outbox {
         while let Some((_, piece)) = self.gate.pop_front_if(|(after, _)| *after <= safe) {
             self.append(budget, piece);
         }
-        if self.barrier <= safe {
-            self.barrier = Promise::NONE;
+        for mark in [&mut self.barrier, &mut self.question].into_iter().filter(|mark| **mark <= safe) {
+            *mark = Promise::NONE;
         }
         if self.gate.is_empty() {
             budget.take(&mut self.gate);

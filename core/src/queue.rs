@@ -379,7 +379,7 @@ impl Queue {
         let held = self.total.bytes - bytes - self.passed.amount.bytes;
         // One message comes whatever its size, and each comes with its entry.
         let cost = |max_bytes: usize| (2 * bytes.min(max_bytes as u64)).max(bytes / len.max(1)) as usize;
-        let scarce = if held == 0 { Tier::Traffic } else { Tier::Backlog };
+        let scarce = if held == 0 { budget.tier(cost(0), Tier::Bulk) } else { Tier::Backlog };
         let sizes = [(budget.head_size() / 2, Tier::Backlog), (budget.allowance() / 2, scarce)];
         let Some((max_bytes, _)) = sizes.into_iter().find(|(size, tier)| budget.has_room(*tier, cost(*size)))
         else {

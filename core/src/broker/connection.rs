@@ -211,7 +211,7 @@ impl Connection {
     pub fn open_gate(&mut self, id: ConnectionId, cx: &mut Context) {
         let safe = cx.ledger.journal.safe();
         // The peer could not answer what it had not been sent.
-        self.progress = if self.outbox.held_messages() { cx.now } else { self.progress };
+        self.progress = if self.outbox.holds_back_questions() { cx.now } else { self.progress };
         self.outbox.open_gate(&mut cx.ledger.budget, safe);
         self.is_listed_as_gated = false;
         self.notify(id, cx);
@@ -243,7 +243,8 @@ impl Connection {
     #[inline]
     pub fn acknowledge(&mut self, id: ConnectionId, cx: &mut Context, ack: Ack, after: Promise) {
         let version = self.version;
-        self.reply(id, cx, (Lane::Ordered, after), Ack::MAX_LEN, |out| ack.encode(version, out));
+        let lane = if ack.kind == AckKind::PubRel { Lane::Release } else { Lane::Ordered };
+        self.reply(id, cx, (lane, after), Ack::MAX_LEN, |out| ack.encode(version, out));
     }
 
     pub fn release(&mut self, id: ConnectionId, cx: &mut Context, packet_id: u16, after: Promise) {
@@ -309,8 +310,9 @@ impl Broker {
         } else if census.logging_in >= config.limits.max_pending_logins {
             Some("max_pending_logins exceeded")
         } else {
-            (!self.cx.ledger.budget.has_room(Tier::State, connection.cost()))
-                .then_some("memory_limit exceeded")
+            // It may be the one client that can drain what fills the memory.
+            let tier = if census.logging_in < 2 { Tier::Resume } else { Tier::State };
+            (!self.cx.ledger.budget.has_room(tier, connection.cost())).then_some("memory_limit exceeded")
         }
     }
 

@@ -150,7 +150,7 @@ impl Broker {
             other_costs + if old.is_some() { identity.text_len() } else { Session::cost_of(&identity) };
         if old.is_none() && self.clients.len() >= self.cx.config.limits.global_max_clients {
             return Err(Violation::new(Reason::SERVER_BUSY, "global_max_clients is reached"));
-        } else if !self.cx.ledger.budget.has_room(Tier::State, cost) {
+        } else if !self.cx.ledger.budget.has_room(if is_resumed { Tier::Resume } else { Tier::State }, cost) {
             return Err(NO_MEMORY);
         } else if expiry > 0 && !is_resumed && self.cx.ledger.journal.is_failing() {
             return Err(Violation::new(Reason::SERVER_UNAVAILABLE, "the store cannot take a new session"));

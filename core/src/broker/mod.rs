@@ -321,10 +321,7 @@ impl Broker {
             Timer::RetainedSweep => self.sweep_retained(),
             Timer::Sys => self.sys_timer(),
             Timer::Stopping => self.stopping_timer(),
-            Timer::Postponed => {
-                self.postponed_alarm = Alarm::default();
-                take(&mut self.postponed).into_iter().for_each(|owner| self.wake(owner));
-            }
+            Timer::Postponed => self.resume_postponed(),
         }
     }
 
@@ -373,6 +370,11 @@ impl Broker {
         self.cx.timers.set(&mut self.postponed_alarm, Timer::Postponed, self.cx.now + delay);
     }
 
+    fn resume_postponed(&mut self) {
+        self.cx.timers.cancel(&mut self.postponed_alarm, Timer::Postponed);
+        take(&mut self.postponed).into_iter().for_each(|owner| self.wake(owner));
+    }
+
     fn wait_for_memory(&mut self, owner: Owner) {
         self.postpone(owner, Duration::from_millis(50));
     }
@@ -401,6 +403,7 @@ impl Broker {
             }
         }
         self.unthrottle();
+        self.resume_postponed();
     }
 
     fn loaded(&mut self, loaded: Loaded) {

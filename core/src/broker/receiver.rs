@@ -105,8 +105,10 @@ impl<'a> Receiver<'a> {
                 let bytes = flights.amount().bytes;
                 flights.in_window() < window.into()
                     && flights.leg(Leg::Due).is_empty()
-                    && self.cx.config.limits.max_inflight_bytes.is_none_or(|most| bytes < most)
-                    && self.bridge.as_ref().is_none_or(|bridge| bridge.takes_new(flights, self.cx.now))
+                    && match &self.bridge {
+                        Some(bridge) => bridge.takes_new(flights, self.cx.now),
+                        None => self.cx.config.limits.max_inflight_bytes.is_none_or(|most| bytes < most),
+                    }
             }) && self.cx.life.is_running()
         };
         self.outbox_has_room()

@@ -243,7 +243,7 @@ impl Recovery {
                 queue.recover_loose(&mut cx.ledger, kept, label, position);
             }
             Record::Will { session, delay, message } => {
-                let will = Will { message: keep(&mut self.broker, message), delay };
+                let will = Will { message: keep(&mut self.broker, message), delay, is_stored: true };
                 match self.session(session).filter(|&id| self.broker.sessions[id].will.is_none()) {
                     Some(id) => self.broker.sessions[id].will = Some(Box::new(will)),
                     None => orphaned_wills.push((session, will)),

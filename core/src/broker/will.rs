@@ -7,7 +7,7 @@ use super::access::origin_may_write;
 use super::route::Source;
 use super::{Broker, SessionId};
 use crate::codec::{Connect, Reason, Violation, property};
-use crate::journal::Promise;
+use crate::journal::{Journal, Promise};
 use crate::log::Escaped;
 use crate::message::Kept;
 use crate::status::Refusal;
@@ -18,9 +18,14 @@ pub(super) struct Will {
     pub message: Kept,
     /// Seconds from the end of the connection.
     pub delay: u32,
+    pub is_stored: bool,
 }
 
 impl Will {
+    fn unstore(&self, journal: &mut Journal, session: u64) -> Promise {
+        if self.is_stored { journal.delete(self.record(session)) } else { Promise::NONE }
+    }
+
     fn record(&self, session: u64) -> Record<'_> {
         Record::Will { session, delay: self.delay, message: self.message.bytes() }
     }
@@ -64,8 +69,9 @@ impl Broker {
         let mut promise = self.cancel_will(id);
         let session = &mut self.sessions[id];
         if let Some((message, delay)) = will {
-            let will = Will { message: self.cx.ledger.budget.adopt(message), delay };
-            if session.is_durable || !self.cx.ledger.journal.is_failing() {
+            let is_stored = session.is_durable || !self.cx.ledger.journal.is_failing();
+            let will = Will { message: self.cx.ledger.budget.adopt(message), delay, is_stored };
+            if is_stored {
                 promise = self.cx.ledger.journal.put(will.record(session.number));
             }
             session.will = Some(Box::new(will));
@@ -76,7 +82,7 @@ impl Broker {
     pub(super) fn cancel_will(&mut self, id: SessionId) -> Promise {
         let session = &mut self.sessions[id];
         let Some(will) = session.will.take() else { return Promise::NONE };
-        let promise = self.cx.ledger.journal.delete(will.record(session.number));
+        let promise = will.unstore(&mut self.cx.ledger.journal, session.number);
         self.cx.ledger.budget.discard(will.message);
         promise
     }
@@ -89,7 +95,7 @@ impl Broker {
 
     /// Publishes the will of a session that need not exist any more.
     pub(super) fn execute_will(&mut self, number: u64, session: Option<SessionId>, will: Will) {
-        self.cx.ledger.journal.delete(will.record(number));
+        will.unstore(&mut self.cx.ledger.journal, number);
         let message = Message { arrival: self.cx.arrival(), ..will.message.get() };
         if origin_may_write(&self.cx.config, message.origin, message.topic) {
             self.broadcast(&message, Source { session, ..Source::default() });

@@ -123,7 +123,7 @@ impl Broker {
         let (bridge, connection) = (&mut self.bridges[id], &mut self.connections[link]);
         let (session, period) = (&self.sessions[bridge.session], connection.keep_alive);
         let is_owed = session.owed_acknowledgements() > 0;
-        if connection.is_paused || connection.outbox.held_messages() {
+        if connection.is_paused || connection.outbox.holds_back_questions() {
             (connection.heard, connection.progress) = (now, now);
         }
         // Answers can be stuck behind a long packet that is still coming in.

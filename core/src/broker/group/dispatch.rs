@@ -55,6 +55,8 @@ impl Broker {
             }
             if self.groups[id].queue.total().len == 0 {
                 return self.remove_group(id);
+            } else if self.cx.ledger.journal.is_congested(&self.cx.ledger.budget) {
+                return self.wait_for_memory(owner);
             }
         } else {
             self.dispatch(id);
@@ -316,7 +318,8 @@ impl Broker {
             };
             if self.cx.now < due {
                 next = next.min(due);
-            } else if group.online.iter().any(|&other| other != member) && !connection.outbox.held_messages()
+            } else if group.online.iter().any(|&other| other != member)
+                && !connection.outbox.holds_back_questions()
             {
                 return Err(Violation::new(
                     Reason::ADMINISTRATIVE_ACTION,
