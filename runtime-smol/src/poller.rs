@@ -10,6 +10,7 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use async_io::{Async, Timer};
+use hikyaku_host::engine::api::rules::Limits;
 use hikyaku_host::engine::{Engine, Reactor, Readiness, Runtime, Socket, Token, Wire};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Registry};
@@ -32,7 +33,7 @@ pub struct Poller {
 }
 
 impl Runtime for Poller {
-    fn new() -> io::Result<(Self, Box<dyn Reactor>)> {
+    fn new(_: &Limits) -> io::Result<(Self, Box<dyn Reactor>)> {
         let poll = mio::Poll::new()?;
         let registry = poll.registry().try_clone()?;
         let waker = Arc::new(Nudge(mio::Waker::new(&registry, WAKER)?)).into();

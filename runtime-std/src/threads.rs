@@ -11,10 +11,14 @@ use std::task::{Wake, Waker};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use hikyaku_host::engine::api::rules::Limits;
 use hikyaku_host::engine::{Engine, PipeReader, PipeWriter, Reactor, Runtime, Socket, Token, Wire};
 
 const BUFFER_SIZE: usize = 16 << 10;
-const STACK_SIZE: usize = 128 << 10;
+const STACK_SIZE: usize = 64 << 10;
+/// The most that a connection's stacks, buffers and pipes come to, none of which the core counts.
+const CONNECTION_SIZE: usize = 320 << 10;
+const MIN_CONNECTIONS: usize = 64;
 /// A thread takes four memory mappings, of which Linux by default allows a process 65,530. A thread that
 /// starts without its last two aborts the process.
 const MAX_CONNECTIONS: usize = 5_000;
@@ -25,9 +29,10 @@ pub struct Threads {
 }
 
 impl Runtime for Threads {
-    fn new() -> io::Result<(Self, Box<dyn Reactor>)> {
+    fn new(limits: &Limits) -> io::Result<(Self, Box<dyn Reactor>)> {
         let (nudge, wake_ups) = mpsc::sync_channel(1);
-        let spawner = Spawner { waker: Arc::new(Nudge(nudge)).into(), threads: Vec::new() };
+        let room = (limits.memory_limit / 2 / CONNECTION_SIZE).clamp(MIN_CONNECTIONS, MAX_CONNECTIONS);
+        let spawner = Spawner { waker: Arc::new(Nudge(nudge)).into(), room, threads: Vec::new() };
         Ok((Self { wake_ups }, Box::new(spawner)))
     }
 
@@ -52,6 +57,8 @@ impl Wake for Nudge {
 /// Dropping it waits for its threads, which end when their wires are dropped.
 struct Spawner {
     waker: Waker,
+    /// The most connections at once.
+    room: usize,
     /// Those of the latest connection with each token.
     threads: Vec<Vec<JoinHandle<()>>>,
 }
@@ -62,10 +69,8 @@ impl Reactor for Spawner {
     }
 
     fn attach(&mut self, socket: Socket, token: Token, waker: &dyn Fn() -> Waker) -> io::Result<Wire> {
-        if token >= MAX_CONNECTIONS {
-            return Err(io::Error::other(format!(
-                "hikyaku-std serves at most {MAX_CONNECTIONS} connections"
-            )));
+        if token >= self.room {
+            return Err(io::Error::other(format!("there are threads for only {} connections", self.room)));
         }
         socket.set_nonblocking(false)?;
         let socket = Arc::new(socket);

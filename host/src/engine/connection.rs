@@ -15,7 +15,7 @@ pub(super) struct Connection {
     pub wire: Wire,
     pub layers: Option<Box<Layers>>,
     pub phase: Phase,
-    /// The core wants nothing read for now.
+    /// Nothing is read for now: the core has asked for that, or the last bytes are being written.
     pub paused: bool,
     /// A short read does not show that the wire is empty.
     pub read_to_end: bool,
@@ -38,6 +38,14 @@ pub(super) enum Greeting {
     Client { listener: ListenerId, address: String, until: Instant },
     /// The core is waiting for this link, and keeps the time itself.
     Bridge(ConnectionId),
+}
+
+impl Phase {
+    /// When a client's handshake is given up.
+    pub fn greeting_deadline(&self) -> Option<Instant> {
+        let Self::Greeting(greeting) = self else { return None };
+        if let Greeting::Client { until, .. } = **greeting { Some(until) } else { None }
+    }
 }
 
 pub(super) struct Layers {
@@ -88,18 +96,6 @@ impl Connection {
                 Greeting::Client { .. } => None,
             },
             Phase::Closing(_) => None,
-        }
-    }
-
-    /// When it is dropped, unless it has moved on to another phase.
-    pub fn deadline(&self) -> Option<Instant> {
-        match self.phase {
-            Phase::Open(_) => None,
-            Phase::Greeting(ref greeting) => match **greeting {
-                Greeting::Client { until, .. } => Some(until),
-                Greeting::Bridge(_) => None,
-            },
-            Phase::Closing(until) => Some(until),
         }
     }
 

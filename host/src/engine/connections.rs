@@ -5,11 +5,13 @@ use std::io;
 use std::task::Poll;
 use std::time::{self, Duration};
 
+use hikyaku_core::config::Limits;
 use hikyaku_core::log::{Escaped, Level};
 use hikyaku_core::{Broker, ConnectionId, Input, Instant, Peer};
 use slab::Slab;
 
 use super::connection::{Connection, Greeting, Phase, Written};
+use super::greetings::Greetings;
 use super::{Readiness, Token};
 use crate::log::Logger;
 
@@ -29,8 +31,9 @@ pub(super) struct Connections {
     readable: VecDeque<Token>,
     handshakes: VecDeque<Token>,
     writable: VecDeque<Token>,
-    deadlines: BTreeSet<(Instant, Token)>,
-    greetings: usize,
+    greetings: Greetings,
+    /// Those that are closing, in the order of their deadlines.
+    lingering: BTreeSet<(Instant, Token)>,
     buffer: Box<[u8]>,
     plain: Vec<u8>,
     logger: Logger,
@@ -44,8 +47,8 @@ impl Connections {
             readable: VecDeque::new(),
             handshakes: VecDeque::new(),
             writable: VecDeque::new(),
-            deadlines: BTreeSet::new(),
-            greetings: 0,
+            greetings: Greetings::default(),
+            lingering: BTreeSet::new(),
             buffer: vec![0; READ_QUANTUM].into(),
             plain: Vec::new(),
             logger,
@@ -56,8 +59,9 @@ impl Connections {
         self.table.is_empty()
     }
 
-    pub fn unfinished_handshakes(&self) -> usize {
-        self.greetings
+    /// Whether a connection that is closing has yet to write its last bytes.
+    pub fn is_flushing(&self) -> bool {
+        self.lingering.iter().any(|&(_, token)| self.table[token].paused)
     }
 
     /// Whether anything can be read or written without waiting.
@@ -66,7 +70,7 @@ impl Connections {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.deadlines.first().map(|&(deadline, _)| deadline)
+        self.lingering.first().map(|&(until, _)| until).into_iter().chain(self.greetings.deadline()).min()
     }
 
     /// The token that the next connection will have.
@@ -125,9 +129,13 @@ impl Connections {
         }
     }
 
-    pub fn expire(&mut self, broker: &mut Broker, now: Instant) {
-        while let Some(&(_, token)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
-            self.report_end(token, Some("the handshake took too long"), broker, now);
+    /// Drops those that have had their time, and handshakes that are over the limits.
+    pub fn expire(&mut self, limits: &Limits, broker: &mut Broker, now: Instant) {
+        while let Some(&(_, token)) = self.lingering.first().filter(|&&(until, _)| until <= now) {
+            self.remove(token);
+        }
+        while let Some((token, cause)) = self.greetings.excess(limits, now) {
+            self.report_end(token, Some(cause), broker, now);
             self.remove(token);
         }
     }
@@ -206,7 +214,10 @@ impl Connections {
 
     /// Passes the first `count` bytes of the buffer through a connection's layers to the core.
     fn unwrap_layers(&mut self, token: Token, count: usize, broker: &mut Broker, now: Instant) {
-        let Some(layers) = &mut self.table[token].layers else { return };
+        let Connection { layers: Some(layers), phase, .. } = &mut self.table[token] else { return };
+        if let Some(until) = phase.greeting_deadline() {
+            self.greetings.charge(until, token, count);
+        }
         layers.receive(&self.buffer[..count], &mut self.plain);
         let (has_reply, has_ended) = (!layers.transport.output().is_empty(), layers.end.is_some());
         if layers.transport.is_ready() {
@@ -294,8 +305,11 @@ impl Connections {
 
     fn enter_phase(&mut self, token: Token) {
         let connection = &self.table[token];
-        self.deadlines.extend(connection.deadline().map(|deadline| (deadline, token)));
-        self.greetings += usize::from(matches!(connection.phase, Phase::Greeting(_)));
+        if let Some(until) = connection.phase.greeting_deadline() {
+            self.greetings.insert(until, token);
+        } else if let Phase::Closing(until) = connection.phase {
+            self.lingering.insert((until, token));
+        }
         if let Some(id) = connection.id() {
             self.tokens.resize(self.tokens.len().max(id.index() + 1), 0);
             self.tokens[id.index()] = token.try_into().expect("each token has a file descriptor or a pipe");
@@ -303,11 +317,12 @@ impl Connections {
     }
 
     fn leave_phase(&mut self, token: Token) {
-        let connection = &self.table[token];
-        if let Some(deadline) = connection.deadline() {
-            self.deadlines.remove(&(deadline, token));
+        let phase = &self.table[token].phase;
+        if let Some(until) = phase.greeting_deadline() {
+            self.greetings.remove(until, token);
+        } else if let Phase::Closing(until) = *phase {
+            self.lingering.remove(&(until, token));
         }
-        self.greetings -= usize::from(matches!(connection.phase, Phase::Greeting(_)));
     }
 
     fn token(&self, id: ConnectionId) -> Option<Token> {

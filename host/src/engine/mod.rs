@@ -18,6 +18,7 @@ mod client;
 mod connection;
 mod connections;
 mod dial;
+mod greetings;
 mod handle;
 mod logins;
 mod mailbox;
@@ -74,7 +75,7 @@ pub mod api {
 }
 
 const LETTERS_PER_TURN: usize = 1024;
-/// How long a stop waits for peers to take their last bytes and close.
+/// How long a stop waits for peers to close.
 const STOP_GRACE: Duration = Duration::from_millis(100);
 
 /// A running broker. Dropping it closes every connection, syncs the store and frees all its threads.
@@ -129,8 +130,8 @@ impl Engine {
             return Some(Duration::ZERO);
         }
         let stage_end = match self.stage {
-            Stage::Stopped(until) => Some(until),
-            Stage::Running | Stage::AskedToStop | Stage::Stopping => None,
+            Stage::Stopped(until) if until > self.now => Some(until),
+            _ => None,
         };
         let deadlines = [self.broker.deadline(), self.connections.deadline(), stage_end];
         deadlines.into_iter().flatten().min().map(|deadline| deadline.since(self.now))
@@ -144,7 +145,7 @@ impl Engine {
         }
         self.read_connections();
         self.connections.advance_handshakes(&mut self.broker, self.now);
-        self.connections.expire(&mut self.broker, self.now);
+        self.connections.expire(&self.plan.config.limits, &mut self.broker, self.now);
         if self.stage == Stage::AskedToStop {
             self.stage = Stage::Stopping;
             self.tell(Input::Stop);
@@ -155,7 +156,8 @@ impl Engine {
             self.announce_log();
         }
         match self.stage {
-            Stage::Stopped(until) if until <= self.now || self.connections.is_empty() => {
+            Stage::Stopped(_) if self.connections.is_empty() => ControlFlow::Break(()),
+            Stage::Stopped(end) if end <= self.now && !self.connections.is_flushing() => {
                 ControlFlow::Break(())
             }
             _ => ControlFlow::Continue(()),
@@ -305,14 +307,9 @@ impl Engine {
             }
             return;
         };
-        let outcome = if self.connections.unfinished_handshakes() >= limits.max_pending_logins {
-            Err(io::Error::other("max_pending_logins exceeded"))
-        } else {
-            let until = self.now + limits.connect_timeout;
-            let greeting = Greeting::Client { listener, address: address.clone(), until };
-            self.attach(socket, Some(transport), Phase::Greeting(Box::new(greeting)))
-        };
-        if let Err(error) = outcome
+        let until = self.now + limits.connect_timeout;
+        let greeting = Greeting::Client { listener, address: address.clone(), until };
+        if let Err(error) = self.attach(socket, Some(transport), Phase::Greeting(Box::new(greeting)))
             && self.refusals.allows()
         {
             let line = format!("Client connection from {address} denied: {}.", plain_words(&error));

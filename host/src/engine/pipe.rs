@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker};
 
 use super::block_on;
 
-const CAPACITY: usize = 128 << 10;
+const CAPACITY: usize = 64 << 10;
 
 #[derive(Default)]
 struct State {
@@ -57,6 +57,7 @@ impl PipeWriter {
             return Poll::Pending;
         }
         let count = bytes.len().min(CAPACITY - state.bytes.len());
+        state.bytes.reserve_exact(count);
         state.bytes.extend(&bytes[..count]);
         wake(state, |state| &mut state.reader);
         Poll::Ready(Ok(count))

@@ -119,7 +119,10 @@ impl Operator {
                 }
                 service::notify(State::Ready);
             }
-            SIGUSR1 => self.handle.mailbox.post(Letter::Save),
+            SIGUSR1 => {
+                self.logger.log(Level::Information, "Saving the store.");
+                self.handle.mailbox.post(Letter::Save);
+            }
             SIGUSR2 => {
                 let table = self.handle.inspect(list_subscriptions).unwrap_or_default();
                 io::stdout().write_all(table.as_bytes()).ok();

@@ -39,7 +39,7 @@ impl Setup {
 
     /// Binds the listeners and opens the store, which blocks while it is recovered.
     pub fn start<R: Runtime>(self) -> Result<(Engine, R), Failure> {
-        let (runtime, reactor) = R::new().map_err(system_failure)?;
+        let (runtime, reactor) = R::new(&self.plan.config.limits).map_err(system_failure)?;
         Ok((self.assemble(reactor)?, runtime))
     }
 

@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
+use hikyaku_core::config::Limits;
 use socket2::Socket;
 
 use super::Engine;
@@ -17,7 +18,7 @@ pub type Token = usize;
 /// A way of waiting, for sockets and for time. That is all that differs between runtimes.
 pub trait Runtime: Sized {
     /// The runtime, and the part of it that the engine keeps.
-    fn new() -> io::Result<(Self, Box<dyn Reactor>)>;
+    fn new(limits: &Limits) -> io::Result<(Self, Box<dyn Reactor>)>;
 
     /// [Turns](Engine::turn) the engine until it has stopped, on a thread that has nothing else to do.
     fn run(self, engine: &mut Engine) -> io::Result<()>;
@@ -111,14 +112,18 @@ impl Wire {
         }
     }
 
-    /// Writes no more. Ready once all that was written has left the process.
+    /// Writes no more. Ready once dropping the wire would lose nothing that was written.
     pub(super) fn finish(&mut self) -> Poll<()> {
         match &mut self.0 {
             Kind::Socket(socket) => {
                 socket.shutdown(Shutdown::Write).ok();
                 Poll::Ready(())
             }
-            Kind::Piped(piped) => piped.outgoing.poll_close(&Context::from_waker(&piped.waker)),
+            Kind::Piped(piped) => {
+                let copied = piped.outgoing.poll_close(&Context::from_waker(&piped.waker));
+                // A client inside the program can still read when the wire is gone.
+                if piped.socket.strong_count() == 0 { Poll::Ready(()) } else { copied }
+            }
         }
     }
 

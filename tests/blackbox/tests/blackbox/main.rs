@@ -17,6 +17,8 @@ mod operator;
 mod peers;
 mod reload;
 mod service;
+mod signals;
+mod sockets;
 mod store;
 mod streams;
 mod tls;
