@@ -315,3 +315,27 @@ fn a_lazy_bridge_counts_the_work_of_a_group_that_it_drains() {
     hub.publish_numbers("jobs/a", 0..3);
     assert_eq!(hub.answer().drain().numbers(), [0, 1, 2]);
 }
+
+#[test]
+fn a_long_packet_on_a_slow_link_is_not_taken_for_silence() {
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.keepalive_interval = 10);
+    let far = hub.answer();
+    far.drain();
+    hub.publish(msg("t", 1));
+    far.stall();
+    for piece in encode(msg("down", 1).qos(0).padded(1000).packet(), V311).chunks(50) {
+        hub.wait(5);
+        far.send_bytes(piece);
+    }
+    assert!(!far.is_closed(), "its answers are behind that packet");
+}
+
+#[test]
+fn losing_the_spare_during_a_try_of_the_primary_leaves_one_dial() {
+    let (hub, spare) = on_the_spare(false);
+    let probe = hub.call();
+    spare.vanish();
+    hub.publish(msg("t", 1));
+    let primary = hub.answer();
+    assert_eq!((probe.is_closed(), &primary.host()[..], primary.drain().len()), (true, "far", 1));
+}

@@ -94,6 +94,7 @@ fn with_no_version_set_it_falls_back_to_3_1_and_starts_again_after_a_good_link()
     far.vanish();
     assert_eq!([(); 2].map(|()| refuse(&hub, Reason::NOT_AUTHORIZED)), [0x84; 2]);
     assert!(hub.logged(&["up", "not authorised"]) > 0);
+    assert_eq!([(); 5].map(|()| refuse(&hub, Reason::UNSUPPORTED_VERSION)), [0x84, 4, 0x83, 3, 0x84]);
 }
 
 #[test]
@@ -185,6 +186,9 @@ fn a_hang_up_is_logged_with_the_last_packet_sent() {
     hub.publish(msg("t", 1));
     far.vanish();
     assert_eq!(hub.logged(&["up", "connection reset", "PUBLISH"]), 1);
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.protocol_version = Some(V5));
+    hub.answer().send(Packet::Disconnect(Reason::SERVER_MOVED, properties(&[])));
+    assert_eq!(hub.logged(&["up", "server moved"]), 1);
 }
 
 #[test]
@@ -274,4 +278,23 @@ fn bytes_that_come_before_the_dial_is_reported_do_no_harm() {
         far.send_bytes(b"\xd0\0");
     }
     assert!(far.is_closed());
+}
+
+#[test]
+fn a_state_that_the_far_side_refuses_is_sent_again_unless_it_is_forbidden() {
+    for (reason, wanted) in [(Reason::QUOTA_EXCEEDED, 1), (Reason::NOT_AUTHORIZED, 0)] {
+        let hub =
+            Hub::bridged(&["t"], |bridge| (bridge.notifications, bridge.protocol_version) = (true, Some(V5)));
+        let far = hub.answer();
+        far.refuse(&far.one(), reason);
+        hub.wait(30);
+        assert_eq!((far.drain().len(), far.is_closed()), (wanted, false));
+    }
+}
+
+#[test]
+fn the_far_sides_idea_of_the_state_does_not_replace_ours() {
+    let hub = Hub::bridged(&["$SYS/# in 1"], |bridge| bridge.notifications = true);
+    hub.answer().publish(msg(STATE, 0).retained());
+    assert_eq!(hub.retained(STATE).payloads(), ["1"]);
 }

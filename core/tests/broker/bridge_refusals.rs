@@ -174,3 +174,22 @@ fn a_large_message_that_is_refused_does_not_use_up_the_window() {
     hub.publish(msg("t", 2));
     assert_eq!(far.take().numbers(), [2]);
 }
+
+#[test]
+fn a_long_run_of_refused_messages_does_not_hold_up_those_behind_it() {
+    let hub = near_v5("# out 1");
+    let (far, mut arrived) = (hub.call().welcome(false, &[(RECEIVE_MAXIMUM, 10)]), Vec::new());
+    hub.publish_numbers("full", 0..105);
+    hub.publish_numbers("open", 105..110);
+    for _ in 0..600 {
+        for message in far.take() {
+            let is_full = message.topic == "full";
+            far.refuse(&message, if is_full { Reason::QUOTA_EXCEEDED } else { Reason::SUCCESS });
+            arrived.extend((!is_full).then_some(message));
+        }
+        hub.wait(1);
+    }
+    assert_eq!(arrived.numbers(), list(105..110));
+    hub.crash_and_start();
+    assert_eq!(sorted(hub.answer_again().drain().numbers()), list(0..105));
+}

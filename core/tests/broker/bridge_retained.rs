@@ -68,3 +68,14 @@ fn a_value_retained_during_an_outage_ends_up_on_both_sides() {
     near.mend("far");
     assert_eq!([&near, &far].map(|hub| hub.retained("t").payloads().concat()), ["new", "new"]);
 }
+
+#[test]
+fn what_comes_in_is_not_retained_where_retaining_is_off() {
+    let hub = Hub::new(|config| {
+        config.retain_available = false;
+        bridge(config, &["t in 1"]);
+    });
+    let reader = hub.subscriber("t", 1);
+    hub.answer().publish(msg("t", 1).retained());
+    assert_eq!((reader.drain().len(), hub.retained("t")), (1, vec![]));
+}

@@ -210,7 +210,7 @@ fn connect_flags_must_agree_with_each_other_and_the_payload() {
 #[test]
 fn each_bad_packet_has_its_reason() {
     let (malformed, protocol) = (Reason::MALFORMED_PACKET, Reason::PROTOCOL_ERROR);
-    let cases: [(&str, Version, u8, &[u8], Reason); 22] = [
+    let cases: [(&str, Version, u8, &[u8], Reason); 23] = [
         ("QoS 3", V5, 0x36, b"\0\x01t\0\x01\0", malformed),
         ("DUP at QoS 0", V311, 0x38, b"\0\x01t", malformed),
         ("a topic past the end", V311, 0x30, b"\0\x09t", malformed),
@@ -231,6 +231,7 @@ fn each_bad_packet_has_its_reason() {
         ("reserved options", V5, 0x82, b"\0\x01\0\0\x01t\x40", malformed),
         ("subscription identifier 0", V5, 0x82, b"\0\x01\x02\x0b\0\0\x01t\0", protocol),
         ("Receive Maximum 0", V5, 0x10, b"\0\x04MQTT\x05\x02\0\0\x03\x21\0\0\0\0", protocol),
+        ("data with no method", V5, 0x10, b"\0\x04MQTT\x05\x02\0\0\x03\x16\0\0\0\0", protocol),
         ("a reason in MQTT 3", V311, 0x40, b"\0\x01\0", malformed),
         ("a ping with a body", V5, 0xc0, b"\0", malformed),
     ];

@@ -257,3 +257,13 @@ fn a_client_that_could_not_take_its_connack_gets_nothing_else() {
     let client = hub.knock(hello("c").with(MAXIMUM_PACKET_SIZE, 6));
     assert!(client.is_closed() && client.sizes().iter().all(|&size| size <= 6));
 }
+
+#[test]
+fn a_password_that_is_not_checked_in_time_is_a_busy_server() {
+    let hub = Hub::new(|config| config.listeners[0].checks_passwords = true);
+    hub.hold_logins();
+    let client = hub.knock(hello("c").user("ann"));
+    hub.wait(31);
+    hub.release();
+    assert_eq!((client.read_connack().reason, client.is_closed()), (Reason::SERVER_BUSY, true));
+}

@@ -1,15 +1,9 @@
 //! Shared subscriptions: who gets a message, and what happens when a member fails.
 
-use std::collections::BTreeMap;
-
 use crate::harness::*;
 
 fn member(hub: &Hub, login: Hello) -> Peer {
     hub.connect(login).subscribe(JOBS, 1)
-}
-
-fn members<const N: usize>(hub: &Hub) -> [Peer; N] {
-    [(); N].map(|()| hub.subscriber(JOBS, 1))
 }
 
 #[test]
@@ -323,54 +317,43 @@ fn the_queue_empties_although_members_come_and_go_under_load() {
     }
 }
 
-/// Publishes five numbers on each of 20 keys, and tells which worker got each key.
-fn owners(hub: &Hub, strategy: Strategy, workers: &[Peer]) -> BTreeMap<usize, usize> {
-    for key in 0..20 {
-        let writer =
-            hub.connect(hello(&format!("writer{}", if strategy == Strategy::StickyTopic { 0 } else { key })));
-        let topic = |step| format!("jobs/{}", if strategy == Strategy::StickyTopic { key } else { step });
-        writer.offer_all((0..5).map(|step| msg(&topic(step), key * 5 + step)));
-    }
-    let mut owners = BTreeMap::new();
-    for (index, worker) in workers.iter().enumerate() {
-        let mut numbers = worker.drain().numbers();
-        numbers.sort_by_key(|number| number / 5);
-        for run in numbers.chunks(5) {
-            assert_eq!(run, list(run[0] / 5 * 5..run[0] / 5 * 5 + 5), "a key is split or out of order");
-            owners.insert(run[0] / 5, index);
+/// Members that can take only small messages make the group pass over its backlog and read it again.
+#[test]
+fn each_message_is_done_once_while_members_of_different_sizes_come_and_go() {
+    for seed in 0..30 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let hub = Hub::new(|config| {
+            declare_jobs(config);
+            (config.limits.memory_limit, config.sharing.defaults.max_attempts) = (256 * KIB, u16::MAX);
+            config.sharing.defaults.strategy =
+                [Strategy::RoundRobin, Strategy::StickyTopic][seed as usize % 2];
+        });
+        let join = |index: usize| {
+            let login = hello(&format!("w{index}")).with(RECEIVE_MAXIMUM, 3);
+            member(&hub, login.with(MAXIMUM_PACKET_SIZE, [100, 100, 300, 1000][index]))
+        };
+        let (mut workers, mut done, mut next) = ([0, 1, 2, 3].map(join), Vec::new(), 0);
+        for _ in 0..100 {
+            let index = random.usize(..4);
+            match random.u8(..8) {
+                0 => workers[index] = join(index),
+                1 | 2 => workers[random.usize(index..4)].vanish(),
+                3 if !workers[index].is_closed() => done.extend(workers[index].drain()),
+                4 => hub.hold_loads(),
+                5 => hub.release(),
+                _ => {
+                    let size = [10, 200, 500][random.usize(..3)];
+                    hub.publish_all(
+                        (next..next + 8)
+                            .map(|number| msg(&format!("jobs/{}", number % 5), number).padded(size)),
+                    );
+                    next += 8;
+                }
+            }
         }
+        hub.release();
+        workers.iter().for_each(Peer::vanish);
+        done.extend(join(3).drain());
+        assert_eq!((sorted(done.numbers()), hub.status().queued_messages), (list(0..next), 0), "seed {seed}");
     }
-    assert_eq!(owners.len(), 20);
-    owners
-}
-
-#[test]
-fn a_sticky_key_stays_in_order_on_one_member_and_moves_only_with_it() {
-    for strategy in [Strategy::StickyTopic, Strategy::StickyPublisher] {
-        let hub = Hub::new(|config| config.sharing.defaults.strategy = strategy);
-        let mut workers = members::<3>(&hub).to_vec();
-        let before = owners(&hub, strategy, &workers);
-        assert!((0..3).all(|index| before.values().any(|&owner| owner == index)), "{before:?}");
-
-        workers[0].leave();
-        let after = owners(&hub, strategy, &workers);
-        assert!((0..20).all(|key| before[&key] == 0 || after[&key] == before[&key]));
-
-        workers.extend(members::<1>(&hub));
-        let last = owners(&hub, strategy, &workers);
-        assert!((0..20).all(|key| last[&key] == 3 || last[&key] == after[&key]));
-    }
-}
-
-#[test]
-fn a_sticky_key_waits_for_its_member_while_others_in_the_head_pass() {
-    let hub = Hub::new(|config| config.sharing.defaults.strategy = Strategy::StickyTopic);
-    let workers = members::<2>(&hub);
-    let owners = owners(&hub, Strategy::StickyTopic, &workers);
-    let topics =
-        [0, 1].map(|index| format!("jobs/{}", owners.iter().find(|(_, owner)| **owner == index).unwrap().0));
-    hub.publish_all(bulk(&topics[0], 500, KIB));
-    hub.publish_numbers(&topics[1], 0..50);
-    assert_eq!(workers[1].drain().numbers(), list(0..50));
-    assert_eq!(workers[0].drain().numbers(), list(0..500));
 }

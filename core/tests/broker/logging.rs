@@ -59,6 +59,7 @@ fn a_clients_text_stays_on_one_line_and_no_password_is_logged() {
     client.vanish();
     assert_eq!((hub.logged(&["\n"]), hub.logged(&["-secret"])), (0, 0));
     assert!(hub.logged(&["a\\nforged"]) > 0);
+    assert!(!format!("{:?}", Secret::new("hunter2")).contains("hunter2"));
 }
 
 #[test]

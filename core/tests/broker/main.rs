@@ -25,6 +25,7 @@ mod retained;
 mod rights;
 mod rules;
 mod sessions;
+mod sticky_groups;
 mod stopping;
 mod subscribing;
 mod syncing;

@@ -249,3 +249,24 @@ fn subscribing_over_and_over_without_reading_stays_within_the_budget() {
     assert!(hub.peak_memory() <= BUDGET, "{} bytes", hub.peak_memory());
     hub.client().ping();
 }
+
+#[test]
+fn what_finds_no_memory_to_be_sent_waits_and_then_goes() {
+    let hub = Hub::without_store(|config| config.limits.max_inflight_messages = 1);
+    let pair = |prefix| {
+        [(0, 10), (1, 200)].map(|(number, size)| msg(&format!("{prefix}/{number}"), number).padded(size))
+    };
+    hub.publish_all(pair("r").map(Msg::retained));
+    let readers = ["t/#", "r/#", JOBS].map(|filter| hub.subscriber(filter, 1));
+    let writer = hub.client();
+    pair("t").into_iter().chain(pair("jobs")).for_each(|message| writer.publish(message));
+    hub.reconfigure(|config| config.limits.memory_limit = KIB);
+    readers.iter().for_each(|reader| reader.ack(&reader.one()));
+    let early = readers.each_ref().map(Peer::take);
+    assert!(early.iter().any(Vec::is_empty), "only a spare buffer can be had");
+    hub.reconfigure(|config| config.limits.memory_limit = BUDGET);
+    hub.wait(1);
+    for (reader, early) in readers.iter().zip(early) {
+        assert_eq!([early, reader.take()].concat().numbers(), [1]);
+    }
+}

@@ -129,12 +129,14 @@ fn a_message_too_large_for_a_client_is_skipped_as_if_sent() {
     let login = hello("r").persistent().with(MAXIMUM_PACKET_SIZE, 100).with(RECEIVE_MAXIMUM, 1);
     let (small, other) = (hub.connect(login).subscribe("t", 2), hub.subscriber("t", 2));
     // A PUBLISH on `t` has 8 bytes beside its payload, or 6 at QoS 0.
-    let sizes = [(1, 93), (1, 92), (2, 93), (0, 95), (0, 94)];
+    let sizes = [(0, 95), (0, 94), (1, 93), (1, 92), (2, 93)];
     hub.publish_all(
         sizes.into_iter().zip(0..).map(|((qos, size), number)| msg("t", number).qos(qos).padded(size)),
     );
-    assert_eq!((sorted(small.drain().numbers()), other.drain().len()), (vec![1, 4], 5));
-    assert_eq!(hub.lost(Loss::TooLarge), 3);
+    assert_eq!((sorted(small.drain().numbers()), other.drain().len()), (vec![1, 3], 5));
+    hub.publish(msg("r", 5).padded(200).retained());
+    small.subscribe("r", 1).expect_nothing();
+    assert_eq!(hub.lost(Loss::TooLarge), 4);
     hub.resume("r").expect_nothing();
 }
 

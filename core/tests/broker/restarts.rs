@@ -280,3 +280,18 @@ fn a_clean_stop_repeats_no_retained_message_of_a_set_that_is_half_sent() {
     hub.stop_and_start();
     assert_eq!(hub.resume("r").drain().numbers(), list(20..50));
 }
+
+#[test]
+fn of_two_stored_sessions_with_one_identifier_the_later_is_kept() {
+    let hub = Hub::default();
+    hub.absentee("c", "old", 1);
+    hub.wait(2);
+    let (earlier, mut revived) = (hub.disk().safe.clone(), ChangeWriter::default());
+    hub.connect(hello("c").with(SESSION_EXPIRY, 60)).subscribe("new", 1);
+    hub.crash();
+    earlier.records().for_each(|(key, value)| revived.write(Change::Put { key, value }));
+    hub.disk().safe.apply(&revived.finish()).unwrap();
+    hub.crash_and_start();
+    hub.publish_all([msg("old", 1), msg("new", 2)]);
+    assert_eq!((hub.resume("c").drain().numbers(), hub.status().sessions), (vec![2], 1));
+}

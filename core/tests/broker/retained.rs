@@ -72,15 +72,17 @@ fn a_retained_message_outlives_its_publishers_session_but_not_its_expiry() {
 fn a_sweep_frees_expired_messages_that_nobody_asks_for() {
     let hub = Hub::new(|config| config.retain_expiry_interval = secs(600));
     hub.publish_all(
-        (0..3000).map(|number| msg(&format!("r/{number}"), 1).retained().with(MESSAGE_EXPIRY, 5)),
+        (0..5000).map(|number| msg(&format!("r/{number}"), 1).retained().with(MESSAGE_EXPIRY, 5)),
     );
-    hub.publish(msg("kept", 1).retained());
+    hub.publish(msg("kept", 1).retained().with(MESSAGE_EXPIRY, 700));
     hub.wait(590);
     let stored = hub.disk().safe.records().count();
-    assert_eq!(hub.status().retained_messages, 3001);
+    assert_eq!(hub.status().retained_messages, 5001);
     hub.wait(30);
     assert_eq!(hub.status().retained_messages, 1);
-    assert_eq!(hub.disk().safe.records().count(), stored - 3000);
+    assert_eq!(hub.disk().safe.records().count(), stored - 5000);
+    hub.wait(600);
+    assert_eq!(hub.status().retained_messages, 0);
 }
 
 #[test]

@@ -102,8 +102,9 @@ fn reading_is_checked_for_live_queued_and_retained_messages() {
     hub.publish_all(both_jobs().map(Msg::retained));
     let bob = login(&hub, "bob").subscribe("#", 1);
     hub.publish_all(both_jobs());
+    hub.publish_all(both_jobs().map(|message| message.qos(0).padded(100 * KIB)));
     hub.publish_all(both_jobs().map(|message| message.qos(0)));
-    assert_eq!(bob.drain().topics(), ["jobs/open"; 3]);
+    assert_eq!(bob.drain().topics(), ["jobs/open"; 4]);
     hub.stop_and_start();
     hub.publish_all(both_jobs());
     assert_eq!(hub.stored_messages(), 1, "what it may not read takes no room");
@@ -260,5 +261,20 @@ fn a_bridge_with_a_wrong_local_password_does_not_dial() {
         hub.dials().is_empty() && hub.logged(&["up", "local_password"]) > 0 && hub.logged(&["guess"]) == 0
     );
     hub.reconfigure(|config| config.bridges[0].local_password = Some(Secret::new("ann-secret")));
+    hub.answer();
+}
+
+#[test]
+fn a_bridge_asks_again_if_its_password_could_not_be_checked() {
+    let hub = secured(|_| {});
+    hub.hold_logins();
+    hub.reconfigure(|config| {
+        let bridge = bridge(config, &["jobs/# out 1"]);
+        (bridge.local_username, bridge.local_password) =
+            (Some("ann".into()), Some(Secret::new("ann-secret")));
+    });
+    hub.answer_login(hikyaku_core::Verdict::Busy);
+    assert_eq!(hub.dials(), []);
+    hub.release();
     hub.answer();
 }

@@ -58,6 +58,7 @@ fn a_rule_that_makes_no_sense_says_why() {
     ] {
         assert_eq!(line.parse::<Rule>(), Err(error));
     }
+    assert_eq!("a out 3".parse::<Rule>().unwrap_err().to_string(), "the QoS is 0, 1 or 2, not `3`");
 }
 
 #[test]

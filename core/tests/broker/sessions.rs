@@ -139,8 +139,10 @@ fn qos_0_waits_for_an_offline_session_only_if_asked() {
 #[test]
 fn a_session_may_change_its_version_and_limits_between_connections() {
     let hub = Hub::new(|config| listen(config, 1).max_qos = QoS::AtMostOnce);
-    hub.connect(hello("c").persistent()).subscribe_as(7, "t", 2).leave();
+    let newer = hub.connect(hello("c").persistent()).subscribe_as(7, "t", 2);
+    hub.publish(msg("t", 0).qos(2));
+    newer.leave();
     hub.publish(msg("t", 1).qos(2).with(MESSAGE_EXPIRY, 60));
     let older = hub.connect(hello("c").version(V311).persistent().port(1));
-    assert_eq!(older.drain(), [msg("t", 1).qos(0)]);
+    assert_eq!(older.drain(), [0, 1].map(|number| msg("t", number).qos(0)));
 }

@@ -39,7 +39,7 @@ fn unsubscribing_needs_the_exact_filter() {
     let reader = hub.subscriber("a/+", 0);
     assert_eq!(reader.unsubscribe(&["a/b", "a/#", "A/+", "$share/g/a/+"]), [0x11; 4]);
     hub.publish(msg("a/b", 1));
-    assert_eq!(reader.unsubscribe(&["a/+"]), [0]);
+    assert_eq!(reader.unsubscribe(&["a/+", "a+"]), [0, 0x8F]);
     hub.publish(msg("a/b", 2));
     assert_eq!(reader.take().numbers(), [1]);
 }

@@ -55,6 +55,11 @@ pub fn declare_jobs(config: &mut Config) {
     config.sharing.declared.push(DeclaredGroup { name: "g".into(), filter: "jobs/#".into() });
 }
 
+/// New members of [`JOBS`], at QoS 1.
+pub fn members<const N: usize>(hub: &Hub) -> [Peer; N] {
+    [(); N].map(|()| hub.subscriber(JOBS, 1))
+}
+
 /// Gives the first listener passwords and this ACL.
 pub fn secure(config: &mut Config, acl: &str) {
     config.acls = vec![Acl::parse(acl).unwrap()];
