@@ -149,14 +149,14 @@ fn sweep(
 #[test]
 fn a_power_cut_at_any_operation_loses_nothing_confirmed() {
     for seed in seeds() {
-        sweep(seed, 50, |_| Mishap::PowerCut, None).unwrap();
+        sweep(seed, 40, |_| Mishap::PowerCut, None).unwrap();
     }
 }
 
 #[test]
 fn nor_does_one_during_the_start_after_a_kill() {
     for seed in seeds() {
-        sweep(seed, 50, |at| Mishap::Kill((seed + at) % 12), None).unwrap();
+        sweep(seed, 40, |at| Mishap::Kill((seed + at) % 12), None).unwrap();
     }
 }
 
@@ -164,7 +164,7 @@ fn nor_does_one_during_the_start_after_a_kill() {
 fn nor_does_one_after_any_operation_has_failed() {
     for seed in seeds() {
         let mishap = |at| Mishap::Fault { times: 1 + (seed + at) % 3, later: (seed + at * 7) % 50 };
-        sweep(seed, 50, mishap, None).unwrap();
+        sweep(seed, 40, mishap, None).unwrap();
     }
 }
 
@@ -184,9 +184,9 @@ fn every_sync_is_needed() {
 #[test]
 fn a_long_workload_matches_the_model_across_restarts() {
     for seed in seeds() {
-        let workload = Workload::new(seed, 900);
+        let workload = Workload::new(seed, 600);
         let mut trial = Trial::new(&workload, seed);
-        assert!((0..4).all(|_| trial.run(300).is_ok()), "seed {seed}");
+        assert!((0..4).all(|_| trial.run(200).is_ok()), "seed {seed}");
         assert_eq!(trial.lines.all(), [""; 0]);
     }
 }

@@ -1,6 +1,7 @@
 //! Files that were safe, and then were harmed.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use hikyaku_core::store::{Change, MemoryStore};
@@ -13,13 +14,17 @@ const BATCHES: u64 = 500;
 
 /// The files of a closed store with a table, a spill file and a journal, and what they hold.
 fn sound_files() -> (BTreeMap<String, Vec<u8>>, MemoryStore) {
-    let mut rig = Rig::new(OPTIONS.journal_bytes);
-    for number in 0..BATCHES {
-        let (key, message) = (number.to_le_bytes(), [number as u8; 500]);
-        rig.commit([Change::Put { key: &key, value: b"value" }, push(1, number, &message)]);
-    }
-    rig.store.close().unwrap();
-    (rig.disk.files(), rig.model)
+    static SOUND: OnceLock<(BTreeMap<String, Vec<u8>>, MemoryStore)> = OnceLock::new();
+    let write = || {
+        let mut rig = Rig::new(OPTIONS.journal_bytes);
+        for number in 0..BATCHES {
+            let (key, message) = (number.to_le_bytes(), [number as u8; 500]);
+            rig.commit([Change::Put { key: &key, value: b"value" }, push(1, number, &message)]);
+        }
+        rig.store.close().unwrap();
+        (rig.disk.files(), rig.model)
+    };
+    SOUND.get_or_init(write).clone()
 }
 
 fn disk_with(files: &BTreeMap<String, Vec<u8>>) -> SimDisk {

@@ -43,6 +43,7 @@ fn batches() -> [Vec<u8>; 2] {
         Record::Group { id: 3, name: b"work", filter: b"site/#", ended: false },
         Record::Scratch { queue: 4 },
         Record::Subscription { session: 1, filter: b"site/#", options, identifier: 7 },
+        Record::Walk { session: 1, filter: b"site/#", until: 4_000 << 20, cursor: b"site/a" },
         Record::Will { session: 1, delay: 600, message: &message(b"gone") },
         Record::Received { session: 1, packet_id: 9 },
         Record::Flight {
