@@ -230,3 +230,25 @@ fn short_writes_change_nothing() {
     hub.publish_all(messages.clone());
     assert!(reader.drain().iter().map(|got| &got.payload).eq(messages.iter().map(|sent| &sent.payload)));
 }
+
+#[test]
+fn a_qos_2_identifier_is_released_also_when_its_message_is_given_up() {
+    let hub = Hub::default();
+    let reader = hub.connect(hello("r").persistent()).subscribe("t", 2);
+    hub.publish(msg("t", 1).qos(2).padded(200));
+    let held = reader.one();
+    let smaller = hub.connect(hello("r").persistent().with(MAXIMUM_PACKET_SIZE, 100));
+    assert_eq!(smaller.packets(), [ack(PubRel, held.id)]);
+}
+
+#[test]
+fn qos_2_may_be_released_in_any_order() {
+    let hub = Hub::default();
+    let (reader, writer, ids) = (hub.subscriber("t", 0), hub.client(), [9, 65_535, 1, 300]);
+    for _ in 0..2 {
+        ids.iter().chain(&ids).for_each(|&id| _ = writer.send_publish(msg("t", id).qos(2).id(id)));
+        assert_eq!((reader.take().len(), writer.packets().len()), (4, 8));
+        [1, 300, 9, 65_535].into_iter().for_each(|id| writer.send(ack(PubRel, id)));
+        assert_eq!(writer.packets(), [1, 300, 9, 65_535].map(|id| ack(PubComp, id)));
+    }
+}

@@ -295,3 +295,23 @@ fn of_two_stored_sessions_with_one_identifier_the_later_is_kept() {
     hub.publish_all([msg("old", 1), msg("new", 2)]);
     assert_eq!((hub.resume("c").drain().numbers(), hub.status().sessions), (vec![2], 1));
 }
+
+#[test]
+fn a_retained_set_at_qos_2_is_sent_exactly_once_whenever_the_power_fails() {
+    for syncs in 0..4 {
+        let hub = Hub::default();
+        hub.publish_all((0..50).map(|number| msg(&format!("r/{number:02}"), number).qos(2).retained()));
+        let reader = hub.connect(hello("r").persistent()).subscribe("r/#", 2);
+        hub.hold_syncs();
+        let mut got = reader.drain();
+        for _ in 0..syncs {
+            hub.sync_once();
+            got.extend(reader.drain());
+        }
+        hub.crash_and_start();
+        let again = hub.resume("r").drain();
+        let is_repeat = |message: &Msg| got.iter().any(|earlier| earlier.clone().dup() == *message);
+        let fresh = list(again.into_iter().filter(|message| !is_repeat(message)));
+        assert_eq!([got, fresh].concat().numbers(), list(0..50), "after {syncs} syncs");
+    }
+}

@@ -161,3 +161,15 @@ fn a_value_that_there_is_no_room_to_retain_leaves_no_stale_one() {
     hub.publish_all([msg("t", "old").retained(), msg("t", "new").padded(2 * KIB).qos(0).retained()]);
     assert_eq!((live.take().len(), hub.retained("t"), hub.lost(Loss::NotRetained)), (2, vec![], 1));
 }
+
+#[test]
+fn a_search_of_a_large_set_is_spread_over_time_however_often_it_is_asked_for() {
+    let hub = Hub::without_store(|_| {});
+    let misses = (0..5000).map(|number| msg(&format!("{number}/other"), 0));
+    hub.publish_all(misses.chain([msg("last/wanted", 1)]).map(Msg::retained));
+    let reader = hub.client();
+    (0..5).for_each(|_| _ = reader.subscribe("+/wanted", 0));
+    assert_eq!(reader.take(), [], "others have had no turn");
+    hub.wait(1);
+    assert_eq!(reader.take().len(), 5);
+}

@@ -97,7 +97,8 @@ fn a_client_cannot_publish_with_a_subscription_identifier() {
 fn no_local_leaves_out_the_clients_own_messages() {
     let hub = Hub::default();
     let (quiet, echoing) = (hub.subscriber("t", 1 | NO_LOCAL), hub.subscriber("t", 1));
-    quiet.publish(msg("t", 1));
+    quiet.publish(msg("t", 1).retained());
+    quiet.subscribe("t", 1 | NO_LOCAL);
     echoing.publish(msg("t", 2));
     assert_eq!((quiet.drain().numbers(), echoing.drain().numbers()), (vec![2], vec![1, 2]));
 }

@@ -230,14 +230,14 @@ fn sessions_resume_and_queues_drain_on_a_full_disk() {
 fn a_store_that_cannot_write_admits_known_sessions_and_nothing_new() {
     let hub = Hub::default();
     hub.absentee("away", "t", 1);
-    hub.publish(msg("t", 1));
+    hub.publish(msg("t", 1).retained());
     hub.set_writable(false);
     hub.hold_syncs();
     assert_eq!(hub.refusal(hello("new").persistent()), Reason::SERVER_UNAVAILABLE);
     let away = hub.resume("away");
     assert_eq!(away.request(&[("t", 1), ("other", 1)], &[]), [1, 0x97]);
     assert_eq!(away.offer(msg("elsewhere", 1).qos(2)), Reason::QUOTA_EXCEEDED);
-    assert_eq!(away.drain().numbers(), [1]);
+    assert_eq!(away.drain().lines(), ["t=1 q1", "t=1 q1 retain"]);
 }
 
 #[test]
