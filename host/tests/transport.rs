@@ -388,6 +388,23 @@ mod client_certificates {
         }
     }
 
+    #[test]
+    fn a_damaged_version_1_certificate_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, mut random) = (folder.path().join("damaged.crt"), fastrand::Rng::with_seed(1));
+        let sound = CertificateDer::from_pem_file(file("client-v1.crt")).unwrap();
+        // The parameters of the signature's algorithm, which it does not cover, come before its 261 bytes.
+        let unsigned = sound.len() - 263;
+        for index in (0..sound.len()).step_by(11).chain([unsigned]) {
+            let mut der = sound.to_vec();
+            der[index] ^= if index == unsigned { 1 } else { random.u8(1..) };
+            let text = data_encoding::BASE64_MIME.encode(&der);
+            fs::write(&path, format!("-----BEGIN CERTIFICATE-----\n{text}-----END CERTIFICATE-----\n"))
+                .unwrap();
+            assert!(visit(mutual(), &TLS13, path.to_str().unwrap()).is_err(), "byte {index}");
+        }
+    }
+
     /// A certificate is public, so showing one must not be enough.
     #[test]
     fn a_certificate_without_its_key_is_refused_in_both_tls_versions() {
@@ -573,6 +590,29 @@ mod websocket {
             assert_fails(client.get_ref().last.clone(), cause);
             let Message::Close(Some(close)) = client.read().unwrap() else { panic!("no Close frame") };
             assert_eq!(u16::from(close.code), 1002);
+            let Far { transport, plain, .. } = client.get_mut();
+            assert_eq!(transport.receive(b"\x82\x81\0\0\0\0!", plain), Ok(Flow::Ended));
+            assert!(plain.is_empty());
+        }
+    }
+
+    #[test]
+    fn damaged_input_means_the_same_however_it_is_split() {
+        let frames = b"\x02\x82abcdxy\x89\x81abcdp\x80\xfe\0\x02abcdxy\x8a\x80abcd\x82\x81abcdz\x88\x80abcd";
+        let sound = [REQUEST.as_bytes(), b"\r\n", frames].concat();
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5_000 {
+            let mut wire = sound.clone();
+            for _ in 0..random.usize(1..4) {
+                let start = if random.bool() { 0 } else { REQUEST.len() };
+                wire[random.usize(start..sound.len())] = random.u8(..);
+            }
+            let (mut whole, mut split) = (Far::new(&websockets()), Far::new(&websockets()));
+            whole.last = whole.transport.receive(&wire, &mut whole.plain);
+            split.write_all(&wire).unwrap();
+            assert_eq!(whole.plain, split.plain, "{}", wire.escape_ascii());
+            assert_eq!(whole.transport.is_ready(), split.transport.is_ready());
+            assert!(!whole.transport.is_ready() || whole.last == split.last, "{}", wire.escape_ascii());
         }
     }
 

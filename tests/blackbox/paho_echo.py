@@ -25,7 +25,9 @@ def echo(port: int, level: int, ca_file: str | None) -> None:
 
     # Paho insists on None for MQTT 5, which has no Clean Session flag.
     clean_session: Any = None if level == 5 else True
-    question: Any = subscribe.simple("question", clean_session=clean_session, **options())
+    question: Any = subscribe.simple(
+        "question", clean_session=clean_session, **options()
+    )
     publish.single("answer", question.payload, **options())
 
 

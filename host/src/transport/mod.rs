@@ -42,7 +42,7 @@ pub struct Transport {
     output: Vec<u8>,
     /// How much of `output` the socket has taken.
     written: usize,
-    /// Whether nothing more may be sent.
+    /// Whether it has said goodbye, after which nothing passes either way.
     finished: bool,
 }
 
@@ -70,6 +70,9 @@ impl Transport {
     /// After [`Flow::Ended`] or an error, `plain` is still good and [`output`](Self::output) has the last
     /// words for the peer. Then close the socket.
     pub fn receive(&mut self, wire: &[u8], plain: &mut Vec<u8>) -> Result<Flow, Error> {
+        if self.finished {
+            return Ok(Flow::Ended);
+        }
         let result = self.decode(wire, plain);
         match result {
             Ok(Flow::Open) => self.reply(),
@@ -106,7 +109,7 @@ impl Transport {
         }
     }
 
-    /// Adds each layer's closing message to [`output`](Self::output). Nothing can be sent after it.
+    /// Adds each layer's closing message to [`output`](Self::output). After it nothing passes either way.
     pub fn goodbye(&mut self) {
         if std::mem::replace(&mut self.finished, true) {
             return;

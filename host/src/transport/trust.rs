@@ -210,7 +210,9 @@ pub(super) fn unix_time(time: ASN1Time) -> UnixTime {
 }
 
 fn has_signed(ca: &X509Certificate<'_>, certificate: &X509Certificate<'_>) -> bool {
-    certificate.verify_signature(Some(ca.public_key())).is_ok()
+    // RFC 5280 section 4.1.1.2: the algorithm is named twice, and only one of the two is signed.
+    certificate.signature_algorithm == certificate.tbs_certificate.signature
+        && certificate.verify_signature(Some(ca.public_key())).is_ok()
 }
 
 fn is_self_issued(certificate: &X509Certificate<'_>) -> bool {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rustls::CertificateError::{ExpiredContext, NotValidYetContext};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
@@ -13,6 +14,38 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, 
 use super::SetupError;
 use super::revocation::Revocations;
 use super::trust::{Authorities, Chain, MAX_INTERMEDIATES, parse, unix_time};
+
+/// The methods that both of rustls's traits have. They check that the peer holds its certificate's key.
+macro_rules! handshake_signature_methods {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls12_signature(message, &public_key(certificate)?, signature, &self.algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls13_signature_with_raw_key(
+                message,
+                &public_key(certificate)?,
+                signature,
+                &self.algorithms,
+            )
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            self.algorithms.supported_schemes()
+        }
+    };
+}
 
 /// Checks the certificates of a listener's clients.
 #[derive(Debug)]
@@ -66,41 +99,25 @@ impl ClientCertVerifier for ClientCheck {
                 self.webpki.verify_client_cert(leaf, intermediates, time).map(drop)
             })
         };
-        if self.checks_dates {
-            verify_at(now)?;
-        } else {
+        let mut verdict = verify_at(now);
+        if !self.checks_dates {
             // If the chain was ever valid, it was so at the moment when one of its certificates began.
-            let starts =
-                chain.iter().take(1 + MAX_INTERMEDIATES).map(|link| unix_time(link.validity().not_before));
-            starts.fold(verify_at(now), |verdict, start| verdict.or_else(|_| verify_at(start)))?;
+            for link in chain.iter().take(1 + MAX_INTERMEDIATES) {
+                if let Err(Error::InvalidCertificate(ExpiredContext { .. } | NotValidYetContext { .. })) =
+                    verdict
+                {
+                    verdict = verify_at(unix_time(link.validity().not_before));
+                }
+            }
         }
+        verdict?;
         if let Some(revocations) = &self.revocations {
             revocations.check(&chain.leaf, &chain.intermediates, now)?;
         }
         Ok(ClientCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, &public_key(certificate)?, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature_with_raw_key(message, &public_key(certificate)?, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
+    handshake_signature_methods!();
 }
 
 /// Checks the certificate of a bridge's far broker.
@@ -131,27 +148,7 @@ impl ServerCertVerifier for ServerCheck {
         Ok(ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, &public_key(certificate)?, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature_with_raw_key(message, &public_key(certificate)?, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
+    handshake_signature_methods!();
 }
 
 /// The counterpart of `verify_tls13_signature_with_raw_key`, which rustls lacks.
