@@ -14,7 +14,7 @@ pub enum Phase {
     Storm,
     /// Both have stopped. Whatever a receiver can take must reach it, past whatever none can.
     Calm,
-    /// The ACLs and the clients' size limits are lifted. Everything must drain.
+    /// The ACLs, the clients' size limits and the tightest memory limits are lifted. Everything must drain.
     Open,
     /// The power was cut once more, and no bridge gets through. What was retained must be there.
     Aftermath,

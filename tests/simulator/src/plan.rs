@@ -103,7 +103,7 @@ impl Site {
         let mut settings = Config {
             limits: limits(dice),
             queue_qos0_messages: dice.one_in(4),
-            sys_interval: dice.maybe(16, &[Duration::from_secs(10)]),
+            sys_interval: None,
             ..Config::default()
         };
         settings.listeners[0].checks_passwords = dice.one_in(3);
@@ -141,6 +141,12 @@ impl Site {
 
     pub fn bridge_drops_oldest(&self) -> bool {
         self.settings.bridges.iter().any(|bridge| bridge.queue_full == WhenFull::DropOldest)
+    }
+
+    /// Takes away whatever could keep a receiver from its messages for good.
+    pub fn open_up(&mut self) {
+        self.rights = self.rights.as_ref().map(|_| Rights::default());
+        self.settings.limits.memory_limit = self.settings.limits.memory_limit.max(256 << 10);
     }
 
     /// Changes what an operator might between two reloads.
@@ -294,7 +300,7 @@ impl Persona {
     }
 
     pub fn auditor(site: usize) -> Self {
-        Self::listener(AUDITOR, site, &["#", "$SYS/#"])
+        Self::listener(AUDITOR, site, &["#", "$SYS/broker/connection/+/state"])
     }
 
     pub fn draw(number: usize, site: usize, plan: &Site, dice: &mut Dice) -> Self {

@@ -7,7 +7,7 @@ use crate::checker::Obstacles;
 use crate::client::Client;
 use crate::env::{Env, Phase};
 use crate::node::Node;
-use crate::plan::{Persona, Rights, Site};
+use crate::plan::{Persona, Site};
 
 /// The virtual milliseconds within which each phase after the storm must reach its goal.
 const PATIENCE: u64 = 400_000;
@@ -80,8 +80,8 @@ impl<'a> World<'a> {
         self.run_until(Self::debts_are_settled);
 
         self.enter(Phase::Open);
-        for node in self.nodes.iter_mut().filter(|node| node.site.rights.is_some()) {
-            node.site.rights = Some(Rights::default());
+        for node in &mut self.nodes {
+            node.site.open_up();
             node.reload(self.env);
         }
         for (number, node) in self.nodes.iter().enumerate() {
@@ -165,9 +165,12 @@ impl<'a> World<'a> {
         let deadline = self.env.now + PATIENCE;
         loop {
             (0..16).for_each(|_| self.step(80));
-            match goal(self) {
-                Ok(()) => return,
-                Err(lack) => assert!(self.env.now < deadline, "no progress: {lack}"),
+            let Err(lack) = goal(self) else { return };
+            if self.env.now >= deadline {
+                for (number, node) in self.nodes.iter().enumerate() {
+                    self.env.note(format_args!("site{number} ends as {:?}", node.status()));
+                }
+                panic!("no progress: {lack}");
             }
         }
     }

@@ -83,7 +83,7 @@ impl Checker {
             Sink::Group(_) => {
                 let mut members = self.sessions.iter().enumerate().filter(|(_, session)| {
                     let mut own = session.subscriptions.iter();
-                    own.any(|own| own.sink == claim.sink && own.standing > Standing::Absent)
+                    own.any(|own| own.sink == claim.sink && own.standing == Standing::Sure)
                 });
                 let is_jammed = outside.links_jammed && members.clone().any(|(number, _)| is_bridge(number));
                 let is_wanted =

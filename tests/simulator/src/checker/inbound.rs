@@ -18,6 +18,8 @@ pub struct Arrival {
     stamp: Stamp,
     qos: QoS,
     pub entry: Option<usize>,
+    /// Whether the broker may take it for a new message.
+    counts: bool,
     /// Its topic, if it asks to be retained.
     retains: Option<String>,
     /// Whether it may leave the retained value as it is all the same.
@@ -50,14 +52,15 @@ impl Checker {
         let (letter, stamp) = (letter::read(publish.topic, publish.payload), self.stamp);
         let topic = self.local_name(link, text(publish.topic));
         let allowed = link.session == BRIDGE || self.rights().allow(&link.login.user, &topic);
-        let mut arrival = Arrival { stamp, qos: publish.qos, vouches_for: Some(stamp), ..Arrival::default() };
-        let (mut is_repeat, mut counts) = (false, true);
+        let mut arrival =
+            Arrival { stamp, qos: publish.qos, counts: true, vouches_for: Some(stamp), ..Arrival::default() };
+        let mut is_repeat = false;
         if publish.qos == QoS::ExactlyOnce {
             let received = &mut self.sessions[link.session].received;
             match received.get(&publish.packet_id) {
                 Some(first) if first.letter == letter && first.taken.is_some() => {
                     self.marks.hit(Mark::QoS2Repeated);
-                    (is_repeat, counts, arrival.vouches_for) = (true, first.in_doubt, first.taken);
+                    (is_repeat, arrival.counts, arrival.vouches_for) = (true, first.in_doubt, first.taken);
                 }
                 // Its sender lost the session. The broker cannot know that this is no repeat.
                 Some(_) => (is_repeat, arrival.vouches_for) = (true, None),
@@ -83,7 +86,7 @@ impl Checker {
             arrival.entry = letter.map(|letter| self.enter(link, letter, topic, publish, false));
         }
         if let Some(entry) = arrival.entry {
-            self.ledger.entries[entry].arrivals += u32::from(counts);
+            self.ledger.entries[entry].arrivals += u32::from(arrival.counts);
             self.stake_claims(entry, link.session, publish.qos, is_repeat);
         }
         if publish.qos > QoS::AtMostOnce {
@@ -228,7 +231,7 @@ impl Checker {
         }
         if let Some(entry) = arrival.entry.map(|entry| &mut self.ledger.entries[entry]) {
             self.marks.hit(Mark::Refused);
-            entry.arrivals -= 1;
+            entry.arrivals -= u32::from(arrival.counts);
             let was_sent = entry.claims.iter().any(|claim| claim.sent_on.is_some());
             assert!(entry.arrivals > 0 || !was_sent, "m{} was delivered and refused", entry.letter);
         }

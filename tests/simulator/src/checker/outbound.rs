@@ -44,7 +44,8 @@ impl Checker {
     pub(super) fn deliver(&mut self, link: &mut Link, publish: Publish<'_>) {
         let (letter, packet_id) = (letter::read(publish.topic, publish.payload), publish.packet_id);
         let topic = self.local_name(link, text(publish.topic));
-        if publish.retain && self.sessions[link.session].client_id == AUDITOR {
+        // An idle bridge may change its state just then.
+        if (publish.retain || letter.is_none()) && self.sessions[link.session].client_id == AUDITOR {
             self.retained.audited.insert(topic.clone(), publish.payload.into());
         }
         let cargo = letter.map(|letter| self.identify(link, letter, &topic, publish));
@@ -159,7 +160,8 @@ impl Checker {
                 && other.is_ordinary()
                 && other.topic == entry.topic
                 && other.claim(cargo.sink).is_some_and(|claim| {
-                    claim.sent_on == Some(link.number) || (is_own && claim.debt == Debt::Paid)
+                    claim.sent_on == Some(link.number)
+                        || (is_own && claim.sent_on.is_some() && claim.debt == Debt::Paid)
                 })
         };
         let Some(other) = later.iter().find(overtook) else { return };

@@ -197,7 +197,8 @@ impl Checker {
         let is_unanswered = |attempt: &Attempt| (session.current + 1..link.number).contains(&attempt.number);
         let followed_another = session.attempts.iter().any(is_unanswered);
         session.attempts.retain(|attempt| attempt.number >= link.number);
-        session.ends = session.attempts[1..].iter().map(|later| later.ends).min().unwrap_or(u64::MAX);
+        let taken_over = |later: &Attempt| later.ends.min(link.alive_at + link.lifetime);
+        session.ends = session.attempts[1..].iter().map(taken_over).min().unwrap_or(u64::MAX);
         session.current = link.number;
         assert!(!(link.clean && connack.session_present), "a clean start found a session");
         let says_nothing = link.version == Version::V31;
