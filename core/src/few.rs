@@ -4,6 +4,9 @@
 //! be a third of the cost of an idle client.
 
 use alloc::collections::BTreeMap;
+use core::marker::PhantomData;
+
+use crate::slab::{Key, RawKey};
 
 pub(crate) enum Few<K, V> {
     One(K, V),
@@ -69,5 +72,33 @@ impl<K: Ord + Copy, V: Copy> Few<K, V> {
 
     pub fn keys(&self) -> impl Iterator<Item = K> {
         self.iter().map(|(key, _)| key)
+    }
+}
+
+/// A set of keys. Sets of every kind of key share one copy of the tree's code, which counts in firmware.
+pub(crate) struct FewKeys<K>(Few<RawKey, ()>, PhantomData<K>);
+
+impl<K> Default for FewKeys<K> {
+    fn default() -> Self {
+        Self(Few::default(), PhantomData)
+    }
+}
+
+impl<K: Key> FewKeys<K> {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Returns whether it is new.
+    pub fn insert(&mut self, key: K) -> bool {
+        self.0.insert(key.raw(), ()).is_none()
+    }
+
+    pub fn remove(&mut self, key: K) {
+        self.0.remove(key.raw());
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = K> {
+        self.0.keys().map(K::wrap)
     }
 }

@@ -148,7 +148,9 @@ impl Flights {
 
     #[inline]
     pub fn complete(&mut self, packet_id: u16) -> bool {
-        remove_id(&mut self.released, packet_id)
+        let ids = &mut self.released;
+        ids.pop_front_if(|first| *first == packet_id).is_some()
+            || ids.iter().position(|&id| id == packet_id).and_then(|at| ids.remove(at)).is_some()
     }
 
     pub fn take_released(&mut self, budget: &mut Budget) -> VecDeque<u16> {
@@ -185,8 +187,8 @@ impl Flights {
 
     #[cold]
     fn find_free_run(&mut self) {
-        let mut used: alloc::vec::Vec<u16> = self.ids().collect();
-        used.sort_unstable();
+        // A heap sort is a tenth of the code of `sort_unstable`, which counts in firmware.
+        let used = alloc::collections::BinaryHeap::from_iter(self.ids()).into_sorted_vec();
         for _ in 0..u16::MAX {
             self.last_id %= u16::MAX;
             let next_used = used.get(used.partition_point(|&id| id <= self.last_id));
@@ -206,11 +208,4 @@ impl Flights {
         ids.sort_unstable();
         assert!(ids.is_sorted_by(|a, b| a < b), "a packet identifier is in use twice");
     }
-}
-
-/// Removes an identifier from a list in which it is nearly always the first.
-#[inline]
-pub(crate) fn remove_id(ids: &mut VecDeque<u16>, packet_id: u16) -> bool {
-    ids.pop_front_if(|first| *first == packet_id).is_some()
-        || ids.iter().position(|&id| id == packet_id).and_then(|at| ids.remove(at)).is_some()
 }

@@ -7,6 +7,9 @@ use crate::Instant;
 use crate::budget::Budget;
 use crate::store::{Batch, Change, ChangeWriter, Health, Load, Record};
 
+/// Tested before the ways into the code for a store, so that a build that has none leaves it out.
+pub(crate) const CAN_STORE: bool = cfg!(feature = "store");
+
 /// How long a change that nobody waits for may stay here.
 const LAZY_DELAY: Duration = Duration::from_millis(500);
 
@@ -60,18 +63,20 @@ impl Journal {
     }
 
     pub fn has_store(&self) -> bool {
-        self.health.is_some()
+        CAN_STORE && self.health.is_some()
     }
 
     /// Whether there is a store, and it cannot take more.
     pub fn is_failing(&self) -> bool {
-        self.health.is_some_and(|health| !health.writable)
+        CAN_STORE && self.health.is_some_and(|health| !health.writable)
     }
 
     #[inline]
     pub fn write(&mut self, change: Change<'_>) -> Promise {
         self.additions += u64::from(matches!(change, Change::Push { .. }));
-        self.writer.write(change);
+        if CAN_STORE {
+            self.writer.write(change);
+        }
         self.current
     }
 
@@ -156,7 +161,7 @@ impl Journal {
     #[inline]
     pub fn cut(&mut self, now: Instant, budget: &mut Budget, flush: bool) -> Option<Batch> {
         let is_wanted = self.wanted > self.asked;
-        if self.writer.is_empty() && !is_wanted {
+        if !CAN_STORE || (self.writer.is_empty() && !is_wanted) {
             return None;
         }
         let capacity = Self::capacity(budget);

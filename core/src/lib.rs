@@ -5,6 +5,7 @@
 
 #![no_std]
 #![forbid(unsafe_code)]
+#![cfg_attr(not(feature = "store"), allow(dead_code, unused_imports, reason = "only `Recovery` uses them"))]
 
 extern crate alloc;
 
@@ -32,7 +33,9 @@ mod time;
 mod timers;
 pub mod topic;
 
-pub use broker::{Broker, Recovery};
+pub use broker::Broker;
+#[cfg(feature = "store")]
+pub use broker::Recovery;
 pub use config::Config;
 pub use interface::{Action, ConnectionId, Input, Login, LoginTicket, Peer, Verdict};
 pub use message::{Arrival, Message, Origin};

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::mem::take;
 
 use crate::budget::{Audit, Budget, Tier, footprint};
-use crate::journal::Promise;
+use crate::journal::{CAN_STORE, Promise};
 use crate::message::Kept;
 
 /// What a packet may overtake at the gate.
@@ -65,7 +65,7 @@ impl Outbox {
     }
 
     pub fn is_gated(&self) -> bool {
-        !self.gate.is_empty()
+        CAN_STORE && !self.gate.is_empty()
     }
 
     /// Whether the peer is silent because what it must answer waits at the gate.
@@ -89,7 +89,7 @@ impl Outbox {
         encode: impl FnOnce(&mut Vec<u8>),
     ) -> bool {
         let is_blocked = if lane == Lane::Express { self.barrier > Promise::NONE } else { self.is_gated() };
-        let waits = is_blocked || after > Promise::NONE;
+        let waits = CAN_STORE && (is_blocked || after > Promise::NONE);
         let buffer = if waits {
             self.gate_buffer(budget, (lane, after), (size, tier))
         } else {

@@ -7,7 +7,7 @@ use core::ops::Range;
 use crate::broker::Owner;
 use crate::budget::{Audit, Budget, Tier, footprint};
 use crate::codec::QoS;
-use crate::journal::{Journal, Promise};
+use crate::journal::{CAN_STORE, Journal, Promise};
 use crate::message::Kept;
 use crate::store::{Change, Label, Load, LoadTicket, Loaded, QueueSummary, Record};
 
@@ -155,11 +155,15 @@ impl Queue {
     }
 
     pub fn has_tail(&self) -> bool {
-        !self.tail.positions.is_empty()
+        CAN_STORE && !self.tail.positions.is_empty()
+    }
+
+    pub fn passed_len(&self) -> u64 {
+        self.passed.amount.len
     }
 
     pub fn has_passed(&self) -> bool {
-        self.passed.amount.len > 0
+        CAN_STORE && self.passed.amount.len > 0
     }
 
     /// Whether nothing waits to be taken.
@@ -288,6 +292,13 @@ impl Queue {
         self.head_bytes -= entry.message.len();
         budget.trim(&mut self.head);
         Some(entry)
+    }
+
+    /// Gives back the room of an empty head.
+    pub fn trim(&mut self, budget: &mut Budget) {
+        if self.head.is_empty() {
+            budget.take(&mut self.head);
+        }
     }
 
     /// Undoes a [`pop`](Self::pop).
@@ -460,9 +471,9 @@ impl Queue {
         let start = if self.has_tail() { self.tail.positions.start } else { u64::MAX };
         self.tail.positions = start.min(passed.positions.start)..self.next_position;
         self.tail.amount.add(passed.amount);
-        self.in_memory = self.head.iter().map(|entry| entry.position).collect();
-        self.in_memory.extend(taken.map(|entry| entry.position));
-        self.in_memory.sort_unstable();
+        let positions = self.head.iter().map(|entry| entry.position).chain(taken.map(|entry| entry.position));
+        // A heap sort is a tenth of the code of `sort_unstable`, which counts in firmware.
+        self.in_memory = alloc::collections::BinaryHeap::from_iter(positions).into_sorted_vec();
         (self.is_loading, self.load_serial) = (false, self.load_serial.wrapping_add(1));
     }
 

@@ -91,11 +91,11 @@ impl Broker {
     /// Sends the queue and any retained messages that are owed, in the order in which they arrived.
     #[inline]
     fn send_queued(&mut self, id: SessionId) {
-        let (owner, mut looks) = (Owner::Session(id), 0);
+        let owner = Owner::Session(id);
         while let Some(mut receiver) = receiver!(self, id) {
             let Some(traffic) = receiver.session.traffic.as_deref() else { return };
             if traffic.walks.front().is_some_and(|walk| walk.is_next(&traffic.queue)) {
-                if self.walk(id, &mut looks) {
+                if self.walk(id) {
                     continue;
                 }
                 return;

@@ -50,8 +50,7 @@ mod sys;
 mod walk;
 mod will;
 
-use alloc::boxed::Box;
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::fmt;
 use core::mem::{replace, take};
@@ -70,7 +69,7 @@ use crate::budget::Budget;
 use crate::codec::{Reason, Violation};
 use crate::filters::Filters;
 use crate::hash::TextHasher;
-use crate::journal::{Journal, Promise};
+use crate::journal::{CAN_STORE, Journal, Promise};
 use crate::log::Level;
 use crate::queue::{Amount, Gauge, Ledger, Queue};
 use crate::retained::Retained;
@@ -167,7 +166,7 @@ pub struct Broker {
     /// Clients' sessions by client identifier.
     clients: HashTable<SessionId>,
     /// Groups that have not ended, by `$share/NAME/FILTER`.
-    groups_by_name: BTreeMap<Box<[u8]>, GroupId>,
+    groups_by_name: HashTable<GroupId>,
     filters: Filters,
     retained: Retained,
     retention: retain::Retention,
@@ -212,7 +211,7 @@ impl Broker {
             groups: Slab::default(),
             bridges: Slab::default(),
             clients: HashTable::new(),
-            groups_by_name: BTreeMap::new(),
+            groups_by_name: HashTable::new(),
             filters: Filters::new(hasher.clone()),
             retained: Retained::default(),
             retention: retain::Retention::default(),
@@ -257,6 +256,7 @@ impl Broker {
                 self.forget_connection(id);
             }
             Input::Authenticated(ticket, verdict) => self.authenticated(ticket, verdict),
+            Input::Stored(_) | Input::Loaded(_) | Input::StoreHealth(_) if !CAN_STORE => {}
             Input::Stored(number) => self.stored(number),
             Input::Loaded(loaded) => self.loaded(loaded),
             Input::StoreHealth(health) => self.store_health_changed(health),
@@ -319,7 +319,8 @@ impl Broker {
             Timer::Session(id) => self.session_timer(id),
             Timer::Bridge(id) => self.bridge_timer(id),
             Timer::RetainedSweep => self.sweep_retained(),
-            Timer::Sys => self.sys_timer(),
+            Timer::Sys if cfg!(feature = "sys") => self.sys_timer(),
+            Timer::Sys => {}
             Timer::Stopping => self.stopping_timer(),
             Timer::Postponed => self.resume_postponed(),
         }

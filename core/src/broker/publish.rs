@@ -10,7 +10,6 @@ use super::{Broker, NO_MEMORY, SessionId};
 use crate::acl::is_bridge_state;
 use crate::budget::Tier;
 use crate::codec::{Ack, AckKind, Publish, QoS, Reason, Version, Violation, property};
-use crate::flights::remove_id;
 use crate::journal::Promise;
 use crate::log::{Escaped, Level};
 use crate::status::Refusal;
@@ -175,8 +174,9 @@ impl Broker {
         if session.traffic.is_none() && !self.cx.ledger.budget.has_room(Tier::State, size_of::<Traffic>()) {
             return Ok(Err(Refusal::Memory));
         }
-        let received = &session.traffic(&mut self.cx).received;
-        if received.contains(&packet_id) {
+        let traffic = session.traffic(&mut self.cx);
+        let received = &traffic.received;
+        if traffic.has_received(packet_id) {
             return Ok(Ok((Reason::SUCCESS, promise)));
         } else if connection.version == Version::V5 && received.len() >= connection.receive_maximum.into() {
             return Err(Reason::RECEIVE_MAXIMUM_EXCEEDED.into()); // [MQTT-3.3.4-7]
@@ -200,8 +200,7 @@ impl Broker {
             promise = self.cx.ledger.journal.put(Record::Received { session: number, packet_id });
         }
         session.promise = session.promise.max(promise);
-        let received = &mut session.traffic(&mut self.cx).received;
-        self.cx.ledger.budget.extend(received).push_back(packet_id);
+        session.traffic(&mut self.cx).add_received(&mut self.cx.ledger.budget, packet_id);
         Ok(Ok((reason, promise)))
     }
 
@@ -278,7 +277,7 @@ impl Broker {
     pub(super) fn released(&mut self, link: ConnectionId, id: SessionId, packet_id: u16) {
         let session = &mut self.sessions[id];
         let was_held =
-            session.traffic.as_deref_mut().is_some_and(|traffic| remove_id(&mut traffic.received, packet_id));
+            session.traffic.as_deref_mut().is_some_and(|traffic| traffic.remove_received(packet_id));
         if was_held && session.is_durable {
             session.promise =
                 self.cx.ledger.journal.delete(Record::Received { session: session.number, packet_id });

@@ -166,7 +166,7 @@ impl Broker {
                 return self.subscribe(id, packet_id, properties, filters);
             }
             (Role::Accepted(_), Packet::Unsubscribe(packet_id, filters)) => {
-                self.unsubscribe(id, packet_id, filters)
+                return self.unsubscribe(id, packet_id, filters);
             }
             (_, Packet::PingReq) => connection.send(id, &mut self.cx, Packet::PingResp, Promise::NONE),
             (Role::Dialled(bridge), Packet::PingResp) => self.bridge_pinged(bridge),

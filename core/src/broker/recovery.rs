@@ -75,7 +75,7 @@ impl Recovery {
             Record::Subscription { session, filter, .. } => {
                 Filter::parse(filter).map(|_| (session, 0)).ok_or(Corrupt)?
             }
-            Record::Received { session, .. } => (session, 0),
+            Record::Received { session, packet_id } => (session, packet_id.into()),
             Record::Walk { session, until, .. } => (session, until),
             Record::Flight { session, order, message: None, .. } => (session, order),
             Record::Flight { session, order, message: Some(message), .. } => {
@@ -279,8 +279,9 @@ impl Recovery {
                 broker.add_walk(id, Walk { filter: filter.into(), cursor: cursor.into(), until, rule: 0 });
             }
             Record::Received { packet_id, .. } => {
-                let received = &mut broker.sessions[id].traffic(&mut broker.cx).received;
-                broker.cx.ledger.budget.extend(received).push_back(packet_id);
+                broker.sessions[id]
+                    .traffic(&mut broker.cx)
+                    .add_received(&mut broker.cx.ledger.budget, packet_id);
             }
             Record::Flight { packet_id, .. } => {
                 let flights = &mut broker.sessions[id].traffic(&mut broker.cx).flights;

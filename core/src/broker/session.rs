@@ -7,11 +7,12 @@ use core::mem::{replace, take};
 
 use super::access::Identity;
 use super::dead_letter::Epitaph;
-use super::walk::Walk;
+use super::walk::{Pace, Walk};
 use super::will::Will;
 use super::{BridgeId, Broker, Context, GroupId, Owner, SessionId};
+use crate::budget::Budget;
 use crate::codec::QoS;
-use crate::few::Few;
+use crate::few::FewKeys;
 use crate::filters::FilterId;
 use crate::flights::{Flight, Flights, Leg};
 use crate::journal::Promise;
@@ -41,7 +42,7 @@ pub(super) struct Session {
     /// The last change to it that a reply may rest on.
     pub promise: Promise,
     pub will: Option<Box<Will>>,
-    pub filters: Few<FilterId, ()>,
+    pub filters: FewKeys<FilterId>,
     /// Made when first needed, as a client that only uses QoS 0 may never need it.
     pub traffic: Option<Box<Traffic>>,
 }
@@ -50,11 +51,12 @@ pub(super) struct Session {
 pub(super) struct Traffic {
     pub queue: Queue,
     pub flights: Flights,
-    /// Incoming QoS 2 messages that await their PUBREL.
+    /// Incoming QoS 2 messages that await their PUBREL, sorted.
     pub received: VecDeque<u16>,
     /// Retained messages that it is owed.
     pub walks: VecDeque<Walk>,
-    pub groups: Few<GroupId, ()>,
+    pub pace: Pace,
+    pub groups: FewKeys<GroupId>,
     /// Those of its groups that found it full, in the order in which they get its next room.
     pub stalled: VecDeque<GroupId>,
     /// Alternates, so that groups and its own queue share its window.
@@ -78,7 +80,7 @@ impl Session {
             alarm: Alarm::default(),
             promise: Promise::NONE,
             will: None,
-            filters: Few::default(),
+            filters: FewKeys::default(),
             traffic: None,
         }
     }
@@ -140,6 +142,30 @@ impl Session {
 }
 
 impl Traffic {
+    /// Identifiers nearly always rise, and are released oldest first.
+    #[inline]
+    pub fn has_received(&self, packet_id: u16) -> bool {
+        self.received.back().is_some_and(|last| *last >= packet_id)
+            && self.received.binary_search(&packet_id).is_ok()
+    }
+
+    #[inline]
+    pub fn add_received(&mut self, budget: &mut Budget, packet_id: u16) {
+        let received = budget.extend(&mut self.received);
+        match received.back() {
+            Some(last) if *last > packet_id => {
+                received.insert(received.partition_point(|id| *id < packet_id), packet_id)
+            }
+            _ => received.push_back(packet_id),
+        }
+    }
+
+    #[inline]
+    pub fn remove_received(&mut self, packet_id: u16) -> bool {
+        self.received.pop_front_if(|first| *first == packet_id).is_some()
+            || self.received.binary_search(&packet_id).is_ok_and(|at| self.received.remove(at).is_some())
+    }
+
     /// The arrival of the oldest message in memory that its queue still owes.
     pub fn oldest_queued(&self) -> Option<Arrival> {
         let legs = [Leg::Sent, Leg::Due, Leg::Deferred].map(|leg| self.flights.leg(leg));
@@ -249,8 +275,11 @@ impl Broker {
                 _ => traffic.flights.push(budget, Leg::Due, flight),
             }
         }
-        let dropped = traffic.queue.weed(&mut self.cx.ledger, |entry| entry.is_fleeting() && !keeps_qos0);
-        self.cx.lose(Loss::Offline, dropped);
+        if !keeps_qos0 && traffic.queue.fleeting_bytes() > 0 {
+            let dropped = traffic.queue.weed(&mut self.cx.ledger, Entry::is_fleeting);
+            self.cx.lose(Loss::Offline, dropped);
+        }
+        traffic.queue.trim(&mut self.cx.ledger.budget);
         for group in self.sessions[id].groups() {
             self.member_went(group, id);
         }

@@ -34,7 +34,8 @@ impl Broker {
             (connection.version, connection.peer.max_qos, connection.is_private_bridge);
         let Some(id) = connection.session else { return Ok(()) };
         let identifier = properties.number(property::SUBSCRIPTION_ID).unwrap_or(0);
-        let mut codes = Vec::new();
+        self.check_filter_count(filters.with_options().count())?;
+        let (mut codes, mut has_refused) = (Vec::new(), false);
         for (text, mut options) in filters.with_options() {
             let is_shared = text.starts_with(b"$share/");
             if is_shared && options.no_local {
@@ -55,7 +56,7 @@ impl Broker {
                 Err(violation) if version == Version::V31 => return Err(violation),
                 Err(violation) => {
                     self.cx.counters.subscriptions_refused += 1;
-                    if !codes.iter().any(|&code| Reason(code).is_error()) {
+                    if !core::mem::replace(&mut has_refused, true) {
                         let client = Escaped(&self.sessions[id].identity.client_id);
                         log!(
                             self.cx,
@@ -71,6 +72,14 @@ impl Broker {
         let promise = self.sessions[id].promise;
         self.connections[link].send(link, &mut self.cx, Packet::SubAck(packet_id, &codes), promise);
         Ok(())
+    }
+
+    fn check_filter_count(&self, count: usize) -> Result<(), Violation> {
+        // A few too many get a refusal each, which tells the client more.
+        let is_plausible = count <= self.cx.config.limits.max_subscriptions.max(1000);
+        is_plausible
+            .then_some(())
+            .ok_or(Violation::quota("more filters in one packet than max_subscriptions"))
     }
 
     /// A client's filter with its listener's mount point, which goes after any `$share/NAME/`.
@@ -140,14 +149,20 @@ impl Broker {
         }
         let budget = &mut self.cx.ledger.budget;
         let node = self.filters.insert(budget, filter.pattern, Owner::Session(id), terms);
-        if self.sessions[id].filters.insert(node, ()).is_none() {
+        if self.sessions[id].filters.insert(node) {
             budget.charge(SUBSCRIPTION_COST);
             self.census.subscriptions += 1;
         }
     }
 
-    pub(super) fn unsubscribe(&mut self, link: ConnectionId, packet_id: u16, filters: codec::Filters<'_>) {
-        let Some(id) = self.connections[link].session else { return };
+    pub(super) fn unsubscribe(
+        &mut self,
+        link: ConnectionId,
+        packet_id: u16,
+        filters: codec::Filters<'_>,
+    ) -> Result<(), Violation> {
+        let Some(id) = self.connections[link].session else { return Ok(()) };
+        self.check_filter_count(filters.plain().count())?;
         let mut codes = Vec::new();
         for text in filters.plain() {
             let mounted = self.mounted(link, text);
@@ -167,6 +182,7 @@ impl Broker {
         }
         let promise = self.sessions[id].promise;
         self.connections[link].send(link, &mut self.cx, Packet::UnsubAck(packet_id, &codes), promise);
+        Ok(())
     }
 
     /// Returns whether there was one.

@@ -13,7 +13,7 @@ use crate::queue::Queue;
 use crate::retained::{Found, step_past};
 use crate::status::Loss;
 use crate::store::{Label, Record};
-use crate::{Arrival, Message};
+use crate::{Arrival, Instant, Message};
 
 /// A pass over the retained messages that match a filter.
 #[derive(Default)]
@@ -47,6 +47,23 @@ impl Walk {
             until: self.until.unwrap_or_default().bits(),
             cursor: &self.cursor,
         }
+    }
+}
+
+/// Holds a session to one slice of looks in a millisecond, however often it is woken.
+#[derive(Default)]
+pub(super) struct Pace {
+    since: Instant,
+    looks: usize,
+}
+
+impl Pace {
+    fn allows_a_look(&mut self, now: Instant) -> bool {
+        if now >= self.since + NEXT_SLICE {
+            *self = Self { since: now, looks: 0 };
+        }
+        self.looks = self.looks.saturating_add(1);
+        self.looks <= SLICE
     }
 }
 
@@ -89,14 +106,14 @@ impl Broker {
 
     /// Goes on with a session's first walk. Returns whether that is over.
     #[inline(never)]
-    pub(super) fn walk(&mut self, id: SessionId, looks: &mut usize) -> bool {
+    pub(super) fn walk(&mut self, id: SessionId) -> bool {
         let Some(mut walk) = self.sessions[id].traffic(&mut self.cx).walks.pop_front() else { return true };
         let terms = self
             .filters
             .find(&walk.filter)
             .and_then(|it| self.filters.subscribers(it).get(Owner::Session(id)));
         let sent_before = self.cx.counters.messages_sent;
-        if terms.is_some_and(|terms| !self.send_retained(id, &mut walk, terms, looks)) {
+        if terms.is_some_and(|terms| !self.send_retained(id, &mut walk, terms)) {
             // In the same batch as the flights, so that a restart neither repeats nor skips one.
             if let Some(number) =
                 self.stored_number(id).filter(|_| self.cx.counters.messages_sent > sent_before)
@@ -114,10 +131,9 @@ impl Broker {
         true
     }
 
-    fn send_retained(&mut self, id: SessionId, walk: &mut Walk, terms: Terms, looks: &mut usize) -> bool {
+    fn send_retained(&mut self, id: SessionId, walk: &mut Walk, terms: Terms) -> bool {
         let owner = Owner::Session(id);
-        while *looks < SLICE {
-            *looks += 1;
+        while self.sessions[id].traffic(&mut self.cx).pace.allows_a_look(self.cx.now) {
             let kept = match self.retained.look(&walk.filter, &mut walk.cursor) {
                 Found::Match(kept) => kept.clone(),
                 Found::Miss => continue,

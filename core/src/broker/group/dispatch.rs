@@ -59,6 +59,9 @@ impl Broker {
                 return self.wait_for_memory(owner);
             }
         } else {
+            if self.groups[id].newcomers.len() > 0 {
+                self.welcome(id);
+            }
             self.dispatch(id);
             self.shed(owner);
         }
@@ -222,7 +225,11 @@ impl Broker {
     pub(in crate::broker) fn pull_from_groups(&mut self, member: SessionId) {
         for _ in 0..self.sessions[member].traffic.as_deref().map_or(0, |traffic| traffic.stalled.len()) {
             let Some(&id) = self.sessions[member].traffic(&mut self.cx).stalled.front() else { return };
-            let qos = self.groups[id].members[&member].terms.options.qos.min(QoS::AtLeastOnce);
+            let Some(group) = self.groups.get(id).filter(|group| group.online.contains(&member)) else {
+                self.sessions[member].traffic(&mut self.cx).stalled.pop_front();
+                continue;
+            };
+            let qos = group.members[&member].terms.options.qos.min(QoS::AtLeastOnce);
             let Some(receiver) = receiver!(self, member).filter(|receiver| receiver.has_room(qos)) else {
                 return;
             };
@@ -309,7 +316,9 @@ impl Broker {
         let Some(traffic) = self.sessions[member].traffic.as_deref() else { return Ok(Instant::NEVER) };
         let (connection, mut next) = (&self.connections[link], Instant::NEVER);
         let is_full = traffic.flights.in_window() > 0 || connection.outbox.has_output();
-        let stalled = traffic.stalled.iter().copied().filter(|_| is_full);
+        let is_member =
+            |id: &GroupId| self.groups.get(*id).is_some_and(|group| group.online.contains(&member));
+        let stalled = traffic.stalled.iter().copied().filter(|id| is_full && is_member(id));
         for group in
             traffic.flights.iter().filter_map(|flight| flight.group).chain(stalled).map(|id| &self.groups[id])
         {

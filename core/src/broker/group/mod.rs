@@ -6,13 +6,19 @@ use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::vec::Vec;
 use core::mem::take;
+use core::time::Duration;
+
+use foldhash::fast::FixedState;
+use hashbrown::HashMap;
 
 use super::dead_letter::{self, Epitaph};
 use super::receiver::Share;
 use super::{Broker, GroupId, Owner, SessionId};
+use crate::Instant;
 use crate::budget::{Audit, footprint};
 use crate::codec::QoS;
 use crate::config::{ShareSettings, Strategy, WhenFull};
+use crate::few::FewKeys;
 use crate::filters::{FilterId, Terms};
 use crate::log::Escaped;
 use crate::queue::{Entry, Queue};
@@ -42,6 +48,9 @@ pub(super) struct Group {
     pub queue: Queue,
     pub members: BTreeMap<SessionId, Member>,
     online: BTreeSet<SessionId>,
+    /// Members that are connected, and count as online from the next welcome.
+    newcomers: FewKeys<SessionId>,
+    next_welcome: Instant,
     /// Online members that have not been found full. The others have this group among their stalled ones.
     ready: BTreeSet<SessionId>,
     /// Whose turn it was last.
@@ -49,7 +58,7 @@ pub(super) struct Group {
     /// A sticky group's online members, by consistent hashing.
     ring: BTreeSet<(u64, SessionId)>,
     /// Entries that only a member that is full can take.
-    waiting: BTreeMap<SessionId, VecDeque<Entry>>,
+    waiting: HashMap<SessionId, VecDeque<Entry>, FixedState>,
     pub waiting_bytes: usize,
     /// Entries that no online member can take, but for those that are left to the store.
     parked: VecDeque<Entry>,
@@ -123,7 +132,8 @@ impl Group {
 impl Broker {
     pub(super) fn find_group(&self, filter: Filter<'_>) -> Option<GroupId> {
         filter.share?;
-        self.groups_by_name.get(&filter.to_vec()[..]).copied()
+        let is_it = |id: &GroupId| self.groups[*id].filter() == filter;
+        self.groups_by_name.find(self.hasher.hash(0, &filter.to_vec()), is_it).copied()
     }
 
     /// The most that joining can cost, beyond its filter.
@@ -148,10 +158,12 @@ impl Broker {
             queue,
             members: BTreeMap::new(),
             online: BTreeSet::new(),
+            newcomers: FewKeys::default(),
+            next_welcome: Instant::default(),
             ready: BTreeSet::new(),
             last: None,
             ring: BTreeSet::new(),
-            waiting: BTreeMap::new(),
+            waiting: HashMap::default(),
             waiting_bytes: 0,
             parked: VecDeque::new(),
             parked_bytes: 0,
@@ -168,7 +180,8 @@ impl Broker {
             Owner::Group(id),
             Terms::default(),
         ));
-        self.groups_by_name.insert(group.filter().to_vec().into(), id);
+        let hash = |id: &GroupId| self.hasher.hash(0, &self.groups[*id].filter().to_vec());
+        self.groups_by_name.insert_unique(hash(&id), id, hash);
     }
 
     fn group_or_new(&mut self, filter: Filter<'_>) -> GroupId {
@@ -236,7 +249,7 @@ impl Broker {
         }
         self.cx.ledger.budget.charge(MEMBER_COST);
         self.groups[id].members.insert(session, Member { terms, delivered: 0 });
-        self.sessions[session].traffic(&mut self.cx).groups.insert(id, ());
+        self.sessions[session].traffic(&mut self.cx).groups.insert(id);
         if self.sessions[session].is_durable {
             self.store_group(id);
         }
@@ -252,7 +265,13 @@ impl Broker {
         self.cx.ledger.budget.release(MEMBER_COST);
         let traffic = self.sessions[session].traffic(&mut self.cx);
         traffic.groups.remove(id);
-        traffic.stalled.retain(|stalled| *stalled != id);
+        // Those that it has left are skipped when their turn comes, unless there are many.
+        if traffic.stalled.len() > 2 * traffic.groups.len() {
+            let mut seen = FewKeys::default();
+            traffic.stalled.retain(|&it| {
+                self.groups.get(it).is_some_and(|it| it.online.contains(&session)) && seen.insert(it)
+            });
+        }
         self.end_if_unused(id);
     }
 
@@ -261,7 +280,10 @@ impl Broker {
         let is_unused = !group.is_declared && group.members.is_empty();
         let Some(node) = group.node.take_if(|_| is_unused) else { return };
         self.filters.remove(&mut self.cx.ledger.budget, node, Owner::Group(id));
-        self.groups_by_name.remove(&group.filter().to_vec()[..]);
+        let hash = self.hasher.hash(0, &group.filter().to_vec());
+        if let Ok(entry) = self.groups_by_name.find_entry(hash, |other| *other == id) {
+            entry.remove();
+        }
         let left = group.queue.total().len;
         if left > 0 {
             log!(
@@ -290,14 +312,31 @@ impl Broker {
     }
 
     pub(super) fn member_came(&mut self, id: GroupId, session: SessionId) {
-        self.groups[id].online.insert(session);
-        self.groups[id].ready.insert(session);
-        self.place_on_ring(id, session);
+        self.groups[id].newcomers.insert(session);
+        self.welcome(id);
+    }
+
+    /// Puts new members to work. Each time, all that was set aside is looked at again, so when that is a
+    /// lot they wait a little, and coming and going in a loop cannot take the broker's time.
+    fn welcome(&mut self, id: GroupId) {
+        let (group, now) = (&mut self.groups[id], self.cx.now);
+        if now < group.next_welcome {
+            let wait = group.next_welcome.since(now);
+            return self.postpone(Owner::Group(id), wait);
+        }
+        let aside = group.parked.len() as u64 + group.queue.passed_len() + group.waiting_bytes as u64 / 256;
+        group.next_welcome = now + Duration::from_millis(aside / 100).min(Duration::from_secs(10));
+        for session in take(&mut group.newcomers).keys() {
+            self.groups[id].online.insert(session);
+            self.groups[id].ready.insert(session);
+            self.place_on_ring(id, session);
+        }
         self.reconsider(id);
     }
 
     pub(super) fn member_went(&mut self, id: GroupId, session: SessionId) {
         let group = &mut self.groups[id];
+        group.newcomers.remove(session);
         group.online.remove(&session);
         group.ready.remove(&session);
         if let Some(mut entries) = group.waiting.remove(&session) {
