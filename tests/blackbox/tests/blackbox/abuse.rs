@@ -3,7 +3,7 @@
 #![cfg(target_os = "linux")]
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
@@ -139,7 +139,11 @@ fn a_flood_of_unfinished_handshakes(program: Program) {
     // A whole hello costs the broker an RSA signature.
     let parts = [&hello[..], &hello[..], &hello[..hello.len() / 2], &[]];
     witnessed(&broker, || {
-        parts.iter().cycle().take(400).map(|part| send_and_stall(&login, part)).collect::<Vec<_>>()
+        let stalled: Vec<_> =
+            parts.iter().cycle().take(400).map(|part| send_and_stall(&login, part)).collect();
+        // Handshakes take turns, so the flood has been worked through when one more hello is answered.
+        send_and_stall(&login, &hello).read_exact(&mut [0; 500]).unwrap();
+        stalled
     });
 }
 
