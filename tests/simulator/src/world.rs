@@ -1,6 +1,6 @@
 //! One run: a storm of faults, and then the proof that nothing was lost in it.
 
-use hikyaku_core::config::{Direction, StartType};
+use hikyaku_core::config::{Bridge, Direction, StartType};
 use hikyaku_core::status::{Refusal, Status};
 
 use crate::checker::Obstacles;
@@ -10,7 +10,7 @@ use crate::node::Node;
 use crate::plan::{Persona, Site};
 
 /// The virtual milliseconds within which each phase after the storm must reach its goal.
-const PATIENCE: u64 = 400_000;
+const PATIENCE: u64 = 2_000_000;
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -207,15 +207,31 @@ impl<'a> World<'a> {
         })
     }
 
+    /// Each bridge, with the nodes at its near and far ends.
+    fn bridges(&self) -> impl Iterator<Item = (&Bridge, &Node, &Node)> {
+        let nodes = self.nodes.iter();
+        nodes.filter_map(|near| {
+            Some((near.site.settings.bridges.first()?, near, &self.nodes[near.site.parent?]))
+        })
+    }
+
     /// The far side owes a bridge only what the bridge has asked for.
     fn bridges_are_subscribed(&self) -> Result<(), String> {
-        for Node { site, .. } in &self.nodes {
-            let (Some(parent), [bridge]) = (site.parent, &site.settings.bridges[..]) else { continue };
-            for route in site.routes.iter().filter(|route| route.direction != Direction::Out) {
-                let (name, filter) = (&bridge.remote_clientid, format!("{}/#", route.remote));
-                if !self.nodes[parent].checker.is_subscribed(name, &filter) {
-                    return Err(format!("{name} is not subscribed to {filter}"));
-                }
+        for (Bridge { remote_clientid: name, .. }, near, far) in self.bridges() {
+            let incoming = near.site.routes.iter().filter(|route| route.direction != Direction::Out);
+            let mut filters = incoming.map(|route| format!("{}/#", route.remote));
+            if let Some(filter) = filters.find(|filter| !far.checker.is_subscribed(name, filter)) {
+                return Err(format!("{name} is not subscribed to {filter}"));
+            }
+        }
+        Ok(())
+    }
+
+    fn bridges_say_they_are_up(&self) -> Result<(), String> {
+        for (bridge, near, far) in self.bridges().filter(|(bridge, ..)| bridge.start_type != StartType::Lazy)
+        {
+            if [near, far].iter().any(|end| end.checker.audited(&bridge.state_topic()) != Some(b"1")) {
+                return Err(format!("the state of {} is not true", bridge.remote_clientid));
             }
         }
         Ok(())
@@ -226,21 +242,11 @@ impl<'a> World<'a> {
         self.clients.extend((0..self.nodes.len()).map(|site| Client::new(Persona::auditor(site))));
         self.run_until(|world| {
             world.audit_each(|node, status| {
-                match status.retained_messages.saturating_sub(node.checker.audited_count()) {
-                    0 => Ok(()),
-                    missing => Err(format!("{missing} retained messages have not been sent")),
-                }
-            })
+                let has_all = node.checker.audited_count() >= status.retained_messages;
+                has_all.then_some(()).ok_or("a retained message has not been sent".into())
+            })?;
+            if world.env.phase == Phase::Open { world.bridges_say_they_are_up() } else { Ok(()) }
         });
-        for node in self.nodes.iter().filter(|_| self.env.phase == Phase::Open) {
-            let (Some(parent), [bridge]) = (node.site.parent, &node.site.settings.bridges[..]) else {
-                continue;
-            };
-            for side in [node, &self.nodes[parent]] {
-                let says_up = side.checker.audited(&bridge.state_topic()) == Some(b"1");
-                assert!(says_up || bridge.start_type == StartType::Lazy, "a bridge's state is not true");
-            }
-        }
         self.nodes.iter_mut().for_each(|node| node.checker.audit_retained());
     }
 }

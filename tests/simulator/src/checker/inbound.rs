@@ -76,6 +76,9 @@ impl Checker {
         } else if !topic.starts_with('$') {
             if publish.retain {
                 self.retained.of(&topic).push((stamp, letter));
+                if publish.qos == QoS::AtMostOnce && self.site.is_short_of_memory() {
+                    self.retained.of(&topic).push((stamp, None)); // MQTT 3.1.1 [MQTT-3.3.1-7]
+                }
                 arrival.retains = Some(topic.clone());
                 // Where two values cross on a bridge, both sides settle on the one that is going out.
                 let mut both_ways =

@@ -199,11 +199,7 @@ impl Checker {
     /// The broker is gone, and all its connections have been reported closed.
     pub fn went_down(&mut self, ending: Ending) {
         self.stamp += 1;
-        // The clock may resume from an earlier time, which brings no session back.
-        self.sessions
-            .iter_mut()
-            .filter(|session| session.ends <= self.now)
-            .for_each(|session| session.ends = 0);
+        self.sessions.iter_mut().for_each(|session| session.interrupt(self.now));
         self.ledger.restart(ending == Ending::Crashed);
         self.upset_all();
         self.suspicions.clear();

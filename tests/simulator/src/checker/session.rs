@@ -98,7 +98,7 @@ pub struct Session {
     pub client_id: String,
     /// The link that was last accepted.
     pub current: Stamp,
-    /// That link's CONNECT and all later ones.
+    /// That link's CONNECT, all later ones, and earlier ones if it may not be stored.
     pub attempts: Vec<Attempt>,
     /// The earliest time at which it may have ended.
     pub ends: u64,
@@ -117,6 +117,13 @@ impl Session {
 
     pub fn is_persistent(&self) -> bool {
         self.attempts.iter().all(|attempt| attempt.lifetime > 0)
+    }
+
+    /// The broker goes down. Its clock may resume from an earlier time, which brings no session back.
+    pub fn interrupt(&mut self, now: u64) {
+        if self.ends <= now || self.attempts.iter().any(|attempt| attempt.number < self.current) {
+            self.ends = 0;
+        }
     }
 
     pub fn groups(&self) -> Vec<Sink> {
@@ -187,7 +194,8 @@ impl Checker {
 
     pub(super) fn connack(&mut self, link: &mut Link, connack: ConnAck<'_>) {
         // Only a stored session waits for its will to be stored, and then not for a store that fails.
-        let is_unstored = link.lifetime == 0 || self.store_failed > link.number;
+        let store_failed = self.store_failed > link.number;
+        let is_unstored = link.lifetime == 0 || store_failed;
         if let Some(entry) = link.will.as_ref().and_then(|will| will.entry).filter(|_| is_unstored) {
             self.ledger.entries[entry].claims.iter_mut().for_each(|claim| claim.durable = false);
         }
@@ -196,9 +204,11 @@ impl Checker {
         // One that was never answered may have left a new, empty session in place of the old.
         let is_unanswered = |attempt: &Attempt| (session.current + 1..link.number).contains(&attempt.number);
         let followed_another = session.attempts.iter().any(is_unanswered);
-        session.attempts.retain(|attempt| attempt.number >= link.number);
+        // A failing store does not keep a client from its queue, so a crash may bring back an earlier login.
+        session.attempts.retain(|attempt| attempt.number >= link.number || store_failed);
+        let later = session.attempts.iter().filter(|attempt| attempt.number > link.number);
         let taken_over = |later: &Attempt| later.ends.min(link.alive_at + link.lifetime);
-        session.ends = session.attempts[1..].iter().map(taken_over).min().unwrap_or(u64::MAX);
+        session.ends = later.map(taken_over).min().unwrap_or(u64::MAX);
         session.current = link.number;
         assert!(!(link.clean && connack.session_present), "a clean start found a session");
         let says_nothing = link.version == Version::V31;
@@ -244,9 +254,8 @@ impl Checker {
     }
 
     pub(super) fn end_link(&mut self, link: Link, ending: Ending) {
-        let upset = if ending == Ending::Closed { Upset::Failure } else { Upset::Disorder };
         if link.session == BRIDGE {
-            return self.upset(Sink::Session(BRIDGE), upset);
+            return self.upset(Sink::Session(BRIDGE), Upset::Failure);
         }
         if link.number == self.sessions[link.session].current {
             self.may_end(link.session, link.alive_at + link.lifetime);
@@ -259,7 +268,7 @@ impl Checker {
         if link.unacknowledged.values().flatten().any(is_for_group) {
             self.marks.hit(Mark::MemberLeftWithWork);
         }
-        self.upset_groups(link.session, upset);
+        self.upset_groups(link.session, Upset::Failure);
     }
 
     /// An undeclared group may have ended with the session, and then took nothing more.
