@@ -6,12 +6,11 @@
 
 mod poller;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 pub use hikyaku_host::engine::Client;
 pub use hikyaku_host::engine::api::*;
-use hikyaku_host::engine::{Engine, Setup, system_failure};
+use hikyaku_host::engine::{Engine, system_failure};
 
 #[doc(hidden)]
 pub use self::poller::Poller;
@@ -24,21 +23,8 @@ pub struct Server {
 
 impl Server {
     /// Starts a broker. This blocks while it reads files and recovers the store.
-    pub fn start(settings: Settings) -> Result<Self, Failure> {
-        Self::launch(Setup::new(settings, None)?)
-    }
-
-    /// As [`start`](Self::start), with `accepts` in the place of every password file. It is asked about
-    /// each client that gives a user name, on a pool of threads where it may block.
-    pub fn start_with_authenticator(
-        settings: Settings,
-        accepts: impl Fn(&Login) -> bool + Send + Sync + 'static,
-    ) -> Result<Self, Failure> {
-        Self::launch(Setup::new(settings, Some(Arc::new(accepts)))?)
-    }
-
-    fn launch(setup: Setup) -> Result<Self, Failure> {
-        setup.start().map(|(engine, poller)| Self { engine, poller })
+    pub fn start(settings: impl Into<Options>) -> Result<Self, Failure> {
+        Engine::start(settings.into()).map(|(engine, poller)| Self { engine, poller })
     }
 
     /// The means to connect to the broker from inside the program, and to reload and stop it.

@@ -106,9 +106,9 @@ fn a_dropped_call_loses_no_message() {
 fn a_bridge_logs_in_through_the_authenticator_of_a_hub_on_the_same_thread() {
     let stores = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let (logins, seen) = std::sync::mpsc::channel();
-    let hub = Server::start_with_authenticator(on_port(0, stores[0].path()), move |login| {
+    let hub = Server::start(on_port(0, stores[0].path()).with_authenticator(move |login| {
         logins.send((login.username.clone(), login.password.clone())).is_ok()
-    });
+    }));
     let message = smol::block_on(beside(hub.unwrap(), async |hub| {
         let mut reader = hub.connect("reader", Session::Clean).await?;
         reader.subscribe("t", AtLeastOnce).await?;

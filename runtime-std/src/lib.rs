@@ -6,11 +6,10 @@
 
 mod threads;
 
-use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 pub use hikyaku_host::engine::api::*;
-use hikyaku_host::engine::{self, Setup, block_on, system_failure};
+use hikyaku_host::engine::{self, Engine, block_on, system_failure};
 
 #[doc(hidden)]
 pub use self::threads::Threads;
@@ -23,21 +22,8 @@ pub struct Server {
 
 impl Server {
     /// Starts a broker, and returns once its ports are bound and its store is recovered.
-    pub fn start(settings: Settings) -> Result<Self, Failure> {
-        Self::launch(Setup::new(settings, None)?)
-    }
-
-    /// As [`start`](Self::start), with `accepts` in the place of every password file. It is asked about
-    /// each client that gives a user name, on a pool of threads where it may block.
-    pub fn start_with_authenticator(
-        settings: Settings,
-        accepts: impl Fn(&Login) -> bool + Send + Sync + 'static,
-    ) -> Result<Self, Failure> {
-        Self::launch(Setup::new(settings, Some(Arc::new(accepts)))?)
-    }
-
-    fn launch(setup: Setup) -> Result<Self, Failure> {
-        let (engine, threads) = setup.start::<Threads>()?;
+    pub fn start(settings: impl Into<Options>) -> Result<Self, Failure> {
+        let (engine, threads) = Engine::start::<Threads>(settings.into())?;
         let handle = engine.handle();
         let thread = thread::Builder::new().name("hikyaku".into()).spawn(move || engine.run(threads));
         Ok(Self { handle, thread: Some(thread.map_err(system_failure)?) })

@@ -140,10 +140,10 @@ fn a_restart_keeps_what_was_not_received_and_repeats_nothing() {
 fn the_authenticator_decides_who_logs_in() {
     let mut settings = settings(None);
     settings.listeners[0].rules.allow_anonymous = false;
-    let server = Server::start_with_authenticator(settings, |login| {
+    let server = Server::start(settings.with_authenticator(|login| {
         assert_ne!(login.username, "trouble", "a hook that panics");
         login.password.as_ref().is_some_and(|password| password.expose() == login.username.as_bytes())
-    })
+    }))
     .unwrap();
     let address = server.handle().addresses()[0];
     for refused in [None, Some(("ann", "bob")), Some(("trouble", "trouble"))] {

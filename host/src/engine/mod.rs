@@ -50,11 +50,10 @@ use self::handle::Reloader;
 use self::logins::Logins;
 use self::mailbox::{Letter, Mailbox};
 pub use self::pipe::{PipeReader, PipeWriter};
-pub use self::plan::Authenticator;
 use self::plan::{IN_PROCESS, Plan};
 pub use self::process::main;
 use self::start::log_notes;
-pub use self::start::{Setup, system_failure};
+pub use self::start::{Options, system_failure};
 use self::wait::Cancel;
 pub use self::wait::block_on;
 pub use self::wire::{Reactor, Readiness, Runtime, Token, Wire};
@@ -68,7 +67,7 @@ pub mod api {
     pub use hikyaku_core::codec::{QoS, Reason};
     pub use hikyaku_core::{Login, config as rules, log::Levels, status};
 
-    pub use super::{ClientError, Handle, Message, Session};
+    pub use super::{ClientError, Handle, Message, Options, Session};
     pub use crate::config::{self, Listener, Settings};
     pub use crate::log;
     pub use crate::service::Failure;

@@ -16,7 +16,7 @@ use crate::transport::{Acceptor, Connector};
 pub(super) const IN_PROCESS: ListenerId = ListenerId { port: 0, ordinal: u16::MAX };
 
 /// A program's own check of a user name and password. It may be slow, and runs on a pool of threads.
-pub type Authenticator = Arc<dyn Fn(&Login) -> bool + Send + Sync>;
+pub(super) type Authenticator = Arc<dyn Fn(&Login) -> bool + Send + Sync>;
 
 pub(super) struct Plan {
     pub config: Config,

@@ -14,8 +14,8 @@ use signal_hook::iterator::Signals;
 
 use super::mailbox::Letter;
 use super::plan::Plan;
-use super::start::{locate_store, log_notes, open_log, system_failure};
-use super::{Handle, Runtime, Setup};
+use super::start::{Setup, locate_store, log_notes, open_log, system_failure};
+use super::{Handle, Runtime};
 use crate::cli::{self, Request};
 use crate::config::{Note, Parsed, Source};
 use crate::log::Logger;

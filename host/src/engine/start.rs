@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 use std::{io, time};
 
-use hikyaku_core::{Broker, Instant};
+use hikyaku_core::{Broker, Instant, Login};
 
 use super::accept::{Doors, Throttle};
 use super::bind::bind;
@@ -20,24 +20,37 @@ use crate::log::Logger;
 use crate::service::{Exit, Failure};
 use crate::store::{self, StoreThread};
 
+/// What a program starts a broker from: [`Settings`], [with](Settings::with_authenticator) or without a
+/// check of logins of its own.
+pub struct Options {
+    settings: Settings,
+    authenticator: Option<Authenticator>,
+}
+
+impl From<Settings> for Options {
+    fn from(settings: Settings) -> Self {
+        Self { settings, authenticator: None }
+    }
+}
+
+impl Settings {
+    /// Puts `accepts` in the place of every password file. It is asked about each client that gives a user
+    /// name, on a pool of threads where it may block.
+    pub fn with_authenticator(self, accepts: impl Fn(&Login) -> bool + Send + Sync + 'static) -> Options {
+        Options { settings: self, authenticator: Some(Arc::new(accepts)) }
+    }
+}
+
 /// Settings whose password files, ACLs and certificates have been read, and whose log is open.
-pub struct Setup {
-    pub(super) settings: Settings,
-    pub(super) authenticator: Option<Authenticator>,
-    pub(super) plan: Plan,
-    pub(super) store: Option<store::Settings>,
-    pub(super) logger: Logger,
+pub(super) struct Setup {
+    pub settings: Settings,
+    pub authenticator: Option<Authenticator>,
+    pub plan: Plan,
+    pub store: Option<store::Settings>,
+    pub logger: Logger,
 }
 
 impl Setup {
-    /// Reads the files that `settings` name. An `authenticator` takes the place of every password file.
-    pub fn new(settings: Settings, authenticator: Option<Authenticator>) -> Result<Self, Failure> {
-        let plan = Plan::new(&settings, authenticator.clone())?;
-        let (store, logger) = (locate_store(&settings)?, open_log(&settings)?);
-        Ok(Self { settings, authenticator, plan, store, logger })
-    }
-
-    /// Binds the listeners and opens the store, which blocks while it is recovered.
     pub fn start<R: Runtime>(self) -> Result<(Engine, R), Failure> {
         let (runtime, reactor) = R::new(&self.plan.config.limits).map_err(system_failure)?;
         Ok((self.assemble(reactor)?, runtime))
@@ -103,6 +116,13 @@ impl Setup {
 }
 
 impl Engine {
+    /// Reads the files that the settings name, binds the listeners and recovers the store, all of which blocks.
+    pub fn start<R: Runtime>(Options { settings, authenticator }: Options) -> Result<(Self, R), Failure> {
+        let plan = Plan::new(&settings, authenticator.clone())?;
+        let (store, logger) = (locate_store(&settings)?, open_log(&settings)?);
+        Setup { settings, authenticator, plan, store, logger }.start()
+    }
+
     /// Has `runtime` drive the engine on this thread until it has stopped, and [finishes](Self::finish).
     pub fn run(mut self, runtime: impl Runtime) -> Result<(), Failure> {
         let outcome = runtime.run(&mut self).map_err(system_failure);
