@@ -378,19 +378,25 @@ impl Queue {
     }
 
     /// Asks for more of the tail if the head has room for it. Returns false if memory has none.
+    ///
+    /// Its owner has set aside bytes that are `waiting` for a receiver, which count as part of the head, and
+    /// bytes that are `stuck`, which must not hold up what is behind them.
     #[inline]
-    pub fn load(&mut self, ledger: &mut Ledger, owner: Owner, aside: usize) -> bool {
-        let is_low = self.head_bytes - self.fleeting_bytes.min(self.head_bytes) + aside
+    pub fn load(&mut self, ledger: &mut Ledger, owner: Owner, waiting: usize, stuck: usize) -> bool {
+        let is_low = self.head_bytes - self.fleeting_bytes.min(self.head_bytes) + waiting
             <= ledger.budget.head_size() / 2;
-        !self.has_tail() || self.is_loading || !is_low || self.ask_for_tail(ledger, owner)
+        !self.has_tail() || self.is_loading || !is_low || self.ask_for_tail(ledger, owner, stuck)
     }
 
-    fn ask_for_tail(&mut self, ledger: &mut Ledger, owner: Owner) -> bool {
+    fn ask_for_tail(&mut self, ledger: &mut Ledger, owner: Owner, stuck: usize) -> bool {
         let (budget, Amount { len, bytes }) = (&mut ledger.budget, self.tail.amount);
-        let held = self.total.bytes - bytes - self.passed.amount.bytes;
+        let held = self.total.bytes - bytes - self.passed.amount.bytes - stuck as u64;
         // One message comes whatever its size, and each comes with its entry.
         let cost = |max_bytes: usize| (2 * bytes.min(max_bytes as u64)).max(bytes / len.max(1)) as usize;
-        let scarce = if held == 0 { budget.tier(cost(0), Tier::Bulk) } else { Tier::Backlog };
+        // Sessions may fill more than `Bulk`, and would then keep any larger message on the disk for good.
+        let small = if stuck == 0 { Tier::Traffic } else { Tier::State };
+        let alone = if cost(0) <= budget.limit() / 32 { small } else { Tier::Bulk };
+        let scarce = if held == 0 { alone } else { Tier::Backlog };
         let sizes = [(budget.head_size() / 2, Tier::Backlog), (budget.allowance() / 2, scarce)];
         let Some((max_bytes, _)) = sizes.into_iter().find(|(size, tier)| budget.has_room(*tier, cost(*size)))
         else {

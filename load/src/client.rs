@@ -34,6 +34,7 @@ impl<'a> Dialler<'a> {
         let Some(cafile) = &options.cafile else { return Ok(Self { options, tls: None }) };
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(cafile)?)?;
+        #[allow(deprecated, reason = "a benchmark needs no post-quantum key exchange")]
         let config = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)

@@ -9,7 +9,7 @@ use super::{Broker, Owner, SessionId};
 use crate::budget::{MESSAGE_OVERHEAD, Tier};
 use crate::codec::Violation;
 use crate::config::WhenFull;
-use crate::flights::Flight;
+use crate::flights::{Flight, Leg};
 use crate::log::Escaped;
 use crate::queue::{Entry, Placement, Queue};
 use crate::status::{Loss, Refusal};
@@ -285,9 +285,15 @@ impl Broker {
     #[inline]
     pub(super) fn load_tail(&mut self, owner: Owner) {
         if self.peek_queue(owner).is_some_and(Queue::has_tail) && self.cx.life.is_running() {
-            let aside = if let Owner::Group(id) = owner { self.groups[id].waiting_bytes } else { 0 };
+            let (waiting, stuck) = match owner {
+                Owner::Group(id) => (self.groups[id].waiting_bytes, self.groups[id].parked_bytes),
+                Owner::Session(id) => {
+                    let deferred = self.sessions[id].traffic(&mut self.cx).flights.leg(Leg::Deferred);
+                    (0, deferred.iter().map(|flight| flight.entry.message.len()).sum())
+                }
+            };
             let (queue, cx) = self.queue(owner);
-            if !queue.load(&mut cx.ledger, owner, aside) {
+            if !queue.load(&mut cx.ledger, owner, waiting, stuck) {
                 self.wait_for_memory(owner);
             }
         }

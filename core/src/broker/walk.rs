@@ -8,6 +8,7 @@ use super::receiver::Skip;
 use super::retain::{NEXT_SLICE, SLICE};
 use super::{Broker, Owner, SessionId, route};
 use crate::filters::Terms;
+use crate::flights::Leg;
 use crate::journal::Promise;
 use crate::queue::Queue;
 use crate::retained::{Found, step_past};
@@ -185,7 +186,12 @@ impl Broker {
         let is_own = || session.is_mqtt5 && *session.identity.client_id == *message.origin.client_id;
         let terms = match session.bridge {
             None if terms.options.no_local && is_own() => return None, // [MQTT-3.8.3-3]
-            Some(bridge) => self.bridges[bridge].retained_terms(message.topic, walk.rule)?,
+            Some(bridge) => {
+                // An earlier link's walk has sent it, and the far side may be hanging up on it.
+                let mut deferred = session.traffic.as_deref()?.flights.leg(Leg::Deferred).iter();
+                deferred.all(|flight| flight.entry.message.get().arrival != message.arrival).then_some(())?;
+                self.bridges[bridge].retained_terms(message.topic, walk.rule)?
+            }
             None => terms,
         };
         Some(Label { retain: true, ..route::label(config, terms, message.qos, true) }) // [MQTT-3.3.1-9]

@@ -15,7 +15,7 @@ use super::dead_letter::{self, Epitaph};
 use super::receiver::Share;
 use super::{Broker, GroupId, Owner, SessionId};
 use crate::Instant;
-use crate::budget::{Audit, footprint};
+use crate::budget::{Audit, Tier, footprint};
 use crate::codec::QoS;
 use crate::config::{ShareSettings, Strategy, WhenFull};
 use crate::few::FewKeys;
@@ -62,7 +62,7 @@ pub(super) struct Group {
     pub waiting_bytes: usize,
     /// Entries that no online member can take, but for those that are left to the store.
     parked: VecDeque<Entry>,
-    parked_bytes: usize,
+    pub parked_bytes: usize,
     pub redeliveries: u64,
     pub dead_letters: u64,
 }
@@ -356,10 +356,11 @@ impl Broker {
         if !belongs && group.ring.is_empty() {
             return;
         }
-        for point in (0..POINTS)
-            .map(|salt| (self.hasher.scatter(salt, &self.sessions[session].identity.client_id), session))
-        {
-            if belongs && group.ring.insert(point) {
+        for salt in 0..POINTS {
+            let point = (self.hasher.scatter(salt, &self.sessions[session].identity.client_id), session);
+            // Short of memory, a member makes do with its first point.
+            let may_add = salt == 0 || budget.has_room(Tier::State, POINT_COST);
+            if belongs && may_add && group.ring.insert(point) {
                 budget.charge(POINT_COST);
             } else if !belongs && group.ring.remove(&point) {
                 budget.release(POINT_COST);
