@@ -145,7 +145,7 @@ impl Client {
             will: will.as_ref().map(|(topic, payload)| Will {
                 topic: topic.as_bytes(),
                 payload,
-                qos: env.dice.pick(&ANY_QOS),
+                qos: env.dice.pick(&ANY_QOS).min(persona.max_qos),
                 retain: false,
                 properties: Properties(&will_properties),
             }),
@@ -251,7 +251,8 @@ impl Client {
     }
 
     fn compose(&mut self, env: &mut Env) {
-        let (qos, retain) = (env.dice.pick(&ANY_QOS), env.dice.one_in(env.retain_odds));
+        let qos = env.dice.pick(&ANY_QOS).min(self.persona.max_qos);
+        let retain = env.dice.one_in(env.retain_odds);
         let mut properties = Vec::new();
         if !retain && env.dice.one_in(env.expiry_odds) {
             put_number(&mut properties, MESSAGE_EXPIRY, env.dice.pick(&[0, 1, 6, LASTING]));

@@ -185,6 +185,10 @@ impl Node {
         self.process.iter().flat_map(Process::sockets).any(|socket| env.network.is_stalled(socket, env.now))
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.process.as_ref().is_some_and(Process::is_stopping)
+    }
+
     /// The broker's state, unless it is down or on its way there.
     pub fn status(&self) -> Option<Status> {
         let process = self.process.as_ref().filter(|process| !process.is_stopping())?;

@@ -107,6 +107,7 @@ impl Site {
             ..Config::default()
         };
         settings.listeners[0].checks_passwords = dice.one_in(3);
+        settings.listeners[0].max_qos = if dice.one_in(12) { QoS::AtLeastOnce } else { QoS::ExactlyOnce };
         settings.sharing.defaults = sharing(dice);
         settings.sharing.by_name = vec![("dead".into(), ShareSettings::default())];
         settings.sharing.declared = (groups.iter().filter(|group| group.declared))
@@ -114,7 +115,7 @@ impl Site {
             .collect();
         let parent = (!earlier.is_empty()).then(|| dice.below(earlier.len()));
         let routes = parent.map_or(Vec::new(), |parent| routes(&earlier[parent], dice));
-        settings.bridges.extend(parent.map(|_| bridge(earlier.len(), &routes, dice)));
+        settings.bridges.extend(parent.map(|parent| bridge(earlier.len(), &earlier[parent], &routes, dice)));
         let rights = dice.one_in(3).then(|| Rights::draw(dice));
         Self { settings, rights, stored: !dice.one_in(10), groups, parent, routes }
     }
@@ -124,6 +125,10 @@ impl Site {
         config.acls.extend(self.rights.as_ref().map(Rights::acl));
         config.listeners[0].acl = self.rights.as_ref().map(|_| 0);
         config
+    }
+
+    pub fn max_qos(&self) -> QoS {
+        self.settings.listeners[0].max_qos
     }
 
     pub fn is_short_of_memory(&self) -> bool {
@@ -209,7 +214,7 @@ fn routes(parent: &Site, dice: &mut Dice) -> Vec<Route> {
     roots.map(route).collect()
 }
 
-fn bridge(site: usize, routes: &[Route], dice: &mut Dice) -> Bridge {
+fn bridge(site: usize, parent: &Site, routes: &[Route], dice: &mut Dice) -> Bridge {
     let rule = |route: &Route| {
         let share = route.share.as_ref().map_or(String::new(), |name| format!("$share/{name}/"));
         let (local, remote) = (format!("{}/", route.local), format!("{share}{}/", route.remote));
@@ -224,7 +229,10 @@ fn bridge(site: usize, routes: &[Route], dice: &mut Dice) -> Bridge {
         rules: routes.iter().map(rule).collect(),
         remote_username: Some(BRIDGE_USER.into()),
         remote_password: Some(Secret::new("first")),
-        protocol_version: (!dice.one_in(5)).then(|| dice.pick(&VERSIONS)),
+        protocol_version: match parent.max_qos() {
+            QoS::ExactlyOnce => (!dice.one_in(5)).then(|| dice.pick(&VERSIONS)),
+            _ => Some(Version::V5), // No other can be told of the limit.
+        },
         cleansession: dice.one_in(5),
         keepalive_interval: dice.pick(&[5, 20]),
         start_type: if lazy { StartType::Lazy } else { StartType::Automatic },
@@ -262,6 +270,7 @@ pub struct Persona {
     /// Whether it sets a Maximum Packet Size that large messages exceed.
     pub narrow: bool,
     pub publish_odds: u32,
+    pub max_qos: QoS,
     /// The most messages that it leaves unacknowledged.
     pub window: usize,
     /// For coming back when it is offline.
@@ -284,6 +293,7 @@ impl Persona {
             receive_maximum: None,
             narrow: false,
             publish_odds: 0,
+            max_qos: QoS::AtMostOnce,
             window: 0,
             return_odds: 100,
             whim_odds: 0,
@@ -337,6 +347,7 @@ impl Persona {
             receive_maximum: dice.maybe(2, &[1, 2, 6]),
             narrow: is_v5 && dice.one_in(6),
             publish_odds: dice.pick(&[0, 4, 12, 40]),
+            max_qos: plan.max_qos(),
             window: dice.pick(&[1, 3, 8]).min(plan.settings.limits.receive_maximum.into()),
             return_odds: dice.pick(&[2, 10, 100]),
             whim_odds: dice.pick(&[0, 150, 600]),

@@ -56,6 +56,8 @@ pub struct Process {
     /// Each with whether its address exists.
     dials: VecDeque<(ConnectionId, bool)>,
     logins: VecDeque<LoginTicket>,
+    /// The last batch that output may be waiting for.
+    awaited: Option<u64>,
     /// Whether the broker has had an input since its actions were last drained.
     is_stirred: bool,
     is_stopping: bool,
@@ -72,6 +74,7 @@ impl Process {
             wires: Vec::new(),
             dials: VecDeque::new(),
             logins: VecDeque::new(),
+            awaited: None,
             is_stirred: true,
             is_stopping: false,
             has_stopped: false,
@@ -103,7 +106,8 @@ impl Process {
         while self.write(host) {
             self.drain(host);
         }
-        host.checker.caught_up();
+        let has_output = |socket| self.wires.iter().any(|wire| wire.socket == socket && wire.has_output);
+        host.checker.caught_up(|socket| self.awaited.is_some() || has_output(socket));
         if was_stirred && host.env.dice.one_in(16) {
             self.broker.check_invariants();
         }
@@ -168,8 +172,10 @@ impl Process {
         while let Some(storage) = &mut self.storage
             && let Some(answer) = storage.answers.pop_front_if(|_| !host.env.dice.one_in(4))
         {
-            if let Input::StoreHealth(health) = answer {
-                host.checker.set_store_writable(health.writable);
+            match answer {
+                Input::StoreHealth(health) => host.checker.set_store_writable(health.writable),
+                Input::Stored(safe) => self.awaited = self.awaited.filter(|&awaited| awaited > safe),
+                _ => {}
             }
             match &answer {
                 Input::Loaded(loaded) => host.note(format_args!("loaded {} items", loaded.items.len())),
@@ -212,6 +218,7 @@ impl Process {
             Action::Authenticate(login) => self.logins.push_back(login.ticket),
             Action::Store(batch) => {
                 host.note(format_args!("batch {}, awaited: {}", batch.number, batch.awaited));
+                self.awaited = batch.awaited.then_some(batch.number).or(self.awaited);
                 request(Request::Store(batch, host.wall));
             }
             Action::Load(load) => request(Request::Load(load)),

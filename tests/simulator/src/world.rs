@@ -144,6 +144,8 @@ impl<'a> World<'a> {
                 }
             }
             Fault::Freeze => env.now += env.dice.pick(&[2000, 7000, 40_000]),
+            // A broker on its way down takes no new configuration.
+            Fault::Reload if node.is_stopping() => {}
             Fault::Reload => {
                 node.site.revise(&mut env.dice);
                 node.reload(env);

@@ -37,6 +37,8 @@ pub struct Claim {
     pub exact_copies: u32,
     /// Other deliveries that the broker surely knows to be over. A crash may make it forget them.
     pub loose_copies: u32,
+    /// When either was last counted.
+    pub copied_at: u64,
     /// The connection on which it was last sent.
     pub sent_on: Option<Stamp>,
     /// Whether a receiver has answered with a failure.
@@ -85,6 +87,7 @@ impl Entry {
                 since: 0,
                 exact_copies: 0,
                 loose_copies: 0,
+                copied_at: 0,
                 sent_on: None,
                 refused: false,
             });
@@ -156,6 +159,7 @@ impl Ledger {
 
     pub fn restart(&mut self, crashed: bool) {
         for claim in self.entries.iter_mut().flat_map(|entry| &mut entry.claims) {
+            claim.copied_at = 0;
             if !claim.durable {
                 claim.forgive();
             }

@@ -102,10 +102,14 @@ impl Checker {
         self.store_failed = if writable { self.store_failed.min(self.stamp) } else { Stamp::MAX };
     }
 
-    /// The broker has done all that was due by now.
-    pub fn caught_up(&mut self) {
-        for link in self.links.values_mut() {
-            link.prove_alive(self.now.saturating_sub(LINGER), &mut self.ledger);
+    /// The broker has done all that was due by now. Had it ended a connection that has nothing left to
+    /// send, it would have closed it.
+    pub fn caught_up(&mut self, may_have_output: impl Fn(Socket) -> bool) {
+        for (&socket, link) in &mut self.links {
+            let doubt = if may_have_output(Socket(socket)) { LINGER } else { 0 };
+            if let Some(time) = self.now.checked_sub(doubt) {
+                link.prove_alive(time, &mut self.ledger);
+            }
         }
         if let Some(suspicion) = self.suspicions.iter().find(|suspicion| suspicion.until < self.now) {
             panic!("{}", suspicion.charge);
@@ -126,7 +130,7 @@ impl Checker {
             Packet::Ack(ack) => this.receiver_answers(link, ack),
             Packet::Subscribe(packet_id, _, filters) => this.subscribe(link, packet_id, filters),
             Packet::Unsubscribe(packet_id, filters) => this.unsubscribe(link, packet_id, filters),
-            Packet::PingReq => link.pings.push_back(this.now),
+
             Packet::Disconnect(..) => link.will = None,
             _ => {}
         });
@@ -145,10 +149,7 @@ impl Checker {
             _ if size > link.login.max_packet => panic!("{size} bytes are more than the receiver allows"),
             Packet::Disconnect(reason, _) => this.disconnect(reason),
             Packet::Ack(ack @ Ack { kind: AckKind::PubAck | AckKind::PubRec, .. }) => this.answer(link, ack),
-            Packet::PingResp => {
-                let asked = link.pings.pop_front().expect("a PINGREQ before a PINGRESP");
-                link.prove_alive(asked, &mut this.ledger);
-            }
+
             // The last output of a connection that was taken over. Its peer has stopped listening.
             _ if this.is_superseded(link) => {}
             Packet::ConnAck(connack) => this.connack(link, connack),
@@ -176,6 +177,7 @@ impl Checker {
             Reason::MALFORMED_PACKET
             | Reason::PROTOCOL_ERROR
             | Reason::RECEIVE_MAXIMUM_EXCEEDED
+            | Reason::QOS_NOT_SUPPORTED
             | Reason::TOPIC_ALIAS_INVALID
             | Reason::PACKET_TOO_LARGE => panic!("a peer was sent away for: {reason}"),
             _ => {}

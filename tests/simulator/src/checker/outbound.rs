@@ -86,7 +86,7 @@ impl Checker {
         assert_eq!(entry.topic, topic, "m{letter} has the wrong topic");
         assert!(entry.retain || !publish.retain, "m{letter} was not published to be retained");
         assert!(
-            entry.retain || publish.qos == entry.qos.min(subscription.qos),
+            entry.retain || publish.qos == entry.qos.min(subscription.qos).min(link.max_qos),
             "m{letter} has the wrong QoS"
         );
         let is_retained_copy = publish.retain && subscription.sink == Sink::Session(link.session);
@@ -129,22 +129,23 @@ impl Checker {
 
     fn count_copy(&mut self, link: &Link, cargo: Cargo, qos: QoS, is_resend: bool) {
         let Entry { letter, arrivals, .. } = self.ledger.entries[cargo.entry];
-        let mut is_needless = false;
         self.ledger.update(cargo, |claim| {
             self.marks.count(Mark::Redelivered, claim.sent_on.replace(link.number).is_some().into());
-            if !is_resend {
-                is_needless = claim.exact_copies + claim.loose_copies >= arrivals;
-                claim.exact_copies += u32::from(qos == QoS::ExactlyOnce);
-                claim.loose_copies += u32::from(qos == QoS::AtMostOnce);
-                assert!(claim.exact_copies <= arrivals, "m{letter} was doubled at QoS 2");
+            // This may be the last output of a member whose work has gone to another.
+            let is_late = matches!(cargo.sink, Sink::Group(_)) && link.alive_at <= claim.copied_at;
+            if is_resend || (is_late && qos == QoS::AtLeastOnce) {
+                return;
+            }
+            assert!(claim.exact_copies < arrivals, "m{letter} was doubled at QoS 2");
+            assert!(claim.exact_copies + claim.loose_copies < arrivals, "m{letter} was repeated needlessly");
+            match qos {
+                QoS::AtMostOnce => claim.loose_copies += 1,
+                QoS::AtLeastOnce => {}
+                QoS::ExactlyOnce => {
+                    (claim.exact_copies, claim.copied_at) = (claim.exact_copies + 1, self.now)
+                }
             }
         });
-        if is_needless {
-            // Unless this is the last output of a member whose work has long gone to another.
-            let charge = format!("m{letter} was repeated needlessly");
-            assert!(qos == QoS::AtLeastOnce && matches!(cargo.sink, Sink::Group(_)), "{charge}");
-            self.demand(cargo.sink, Upset::Disorder, 1, self.stamp, || charge);
-        }
     }
 
     /// One publisher's messages on one topic at one QoS keep their order (MQTT 5, section 4.6).

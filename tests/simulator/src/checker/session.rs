@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use hikyaku_core::codec::property::{MAXIMUM_PACKET_SIZE, RECEIVE_MAXIMUM, SESSION_EXPIRY};
+use hikyaku_core::codec::property::{MAXIMUM_PACKET_SIZE, MAXIMUM_QOS, RECEIVE_MAXIMUM, SESSION_EXPIRY};
 use hikyaku_core::codec::{ConnAck, Connect, Filters, QoS, Reason, Version};
 
 use super::inbound::{Arrival, Received};
@@ -41,12 +41,12 @@ pub struct Link {
     /// The milliseconds for which its session outlives it.
     lifetime: u64,
     pub window: usize,
+    pub max_qos: QoS,
     /// The will, if it is due as soon as the connection fails.
     pub will: Option<Arrival>,
     /// The latest time at which the broker surely had not ended it.
-    alive_at: u64,
-    /// The times of unanswered pings.
-    pub pings: VecDeque<u64>,
+    pub alive_at: u64,
+
     /// Unanswered SUBSCRIBEs and UNSUBSCRIBEs, with their stamps.
     requests: Vec<(u16, Stamp)>,
     /// Messages to the broker that it has not answered.
@@ -60,8 +60,11 @@ pub struct Link {
 impl Link {
     pub fn prove_alive(&mut self, time: u64, ledger: &mut Ledger) {
         self.alive_at = self.alive_at.max(time);
-        while let Some((_, cargo)) = self.unproven.pop_front_if(|(at, _)| *at < time) {
-            ledger.update(cargo, |claim| claim.loose_copies += u32::from(cargo.counted));
+        while let Some((_, cargo)) = self.unproven.pop_front_if(|(at, _)| *at <= time) {
+            ledger.update(cargo, |claim| {
+                claim.loose_copies += u32::from(cargo.counted);
+                claim.copied_at = time;
+            });
         }
     }
 }
@@ -171,9 +174,10 @@ impl Checker {
             login: Login { user, max_packet: max_packet.unwrap_or(usize::MAX) },
             lifetime,
             window,
+            max_qos: if dialled { QoS::ExactlyOnce } else { self.site.max_qos() },
             will: None,
             alive_at: self.now,
-            pings: VecDeque::new(),
+
             requests: Vec::new(),
             unanswered: VecDeque::new(),
             unacknowledged: BTreeMap::new(),
@@ -238,6 +242,9 @@ impl Checker {
     pub(super) fn far_connack(&mut self, link: &mut Link, connack: ConnAck<'_>) {
         if connack.reason != Reason::SUCCESS {
             return;
+        }
+        if connack.properties.number(MAXIMUM_QOS) == Some(1) {
+            link.max_qos = QoS::AtLeastOnce;
         }
         let far_maximum = connack.properties.number(RECEIVE_MAXIMUM);
         link.window = far_maximum.map_or(link.window, |most| link.window.min(most as usize));
