@@ -45,6 +45,8 @@ pub enum Input<'a> {
     Loaded(Loaded),
     /// The store's condition changed.
     StoreHealth(crate::store::Health),
+    /// The store's size or sync times changed. They are only shown.
+    StoreUsage(crate::status::StoreUsage),
     /// The driver publishes in the broker's own name at QoS 0, as `log_dest topic` does.
     Announce {
         /// A topic name, which may be under `$SYS`.
@@ -115,8 +117,14 @@ pub struct LoginTicket {
     pub(crate) configuration: u32,
 }
 
+impl LoginTicket {
+    /// For a [`Login`] that the driver makes itself. The broker ignores an answer to it.
+    pub const DETACHED: Self = Self { subject: LoginSubject::Nobody, configuration: 0 };
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LoginSubject {
+    Nobody,
     Client(ConnectionId),
     Bridge(crate::broker::BridgeId),
 }

@@ -6,6 +6,7 @@ use core::borrow::Borrow;
 use core::cmp::Ordering;
 use core::ops::Bound;
 
+use crate::Message;
 use crate::budget::{Budget, MESSAGE_OVERHEAD};
 use crate::message::Kept;
 use crate::topic::{self, split_level};
@@ -47,6 +48,11 @@ pub(crate) struct Retained {
     bytes: usize,
 }
 
+/// Whether the broker itself has published it under `$SYS`.
+pub(crate) fn is_figure(message: &Message<'_>) -> bool {
+    message.topic.starts_with(b"$SYS/") && message.origin.client_id.is_empty()
+}
+
 /// What one look for a match found.
 pub(crate) enum Found<'a> {
     Match(&'a Kept),
@@ -59,6 +65,11 @@ impl Retained {
     /// What a message of this length counts against the limit.
     pub fn cost(len: usize) -> usize {
         len + MESSAGE_OVERHEAD + SLOT_COST
+    }
+
+    /// The broker's own figures count nothing: they are bounded, and matter most when the room is gone.
+    pub fn counted(message: &Kept) -> usize {
+        if is_figure(&message.get()) { 0 } else { Self::cost(message.len()) }
     }
 
     pub fn len(&self) -> usize {
@@ -81,7 +92,7 @@ impl Retained {
     /// Returns the message that it replaces, which the caller discards.
     pub fn insert(&mut self, budget: &mut Budget, message: Kept) -> Option<Kept> {
         budget.charge(SLOT_COST);
-        self.bytes += Self::cost(message.len());
+        self.bytes += Self::counted(&message);
         let old = self.messages.replace(ByTopic(message));
         self.forget(budget, old)
     }
@@ -95,7 +106,7 @@ impl Retained {
     fn forget(&mut self, budget: &mut Budget, old: Option<ByTopic>) -> Option<Kept> {
         let ByTopic(old) = old?;
         budget.release(SLOT_COST);
-        self.bytes -= Self::cost(old.len());
+        self.bytes -= Self::counted(&old);
         Some(old)
     }
 

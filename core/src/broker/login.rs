@@ -290,7 +290,7 @@ impl Broker {
         let id = match ticket.subject {
             LoginSubject::Client(id) => id,
             LoginSubject::Bridge(bridge) if is_current => return self.bridge_authenticated(bridge, verdict),
-            LoginSubject::Bridge(_) => return,
+            LoginSubject::Bridge(_) | LoginSubject::Nobody => return,
         };
         let Some(connection) = self.connections.get_mut(id) else { return };
         let refusal = match (connection.stage, verdict) {

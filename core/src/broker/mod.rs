@@ -260,6 +260,7 @@ impl Broker {
             Input::Stored(number) => self.stored(number),
             Input::Loaded(loaded) => self.loaded(loaded),
             Input::StoreHealth(health) => self.store_health_changed(health),
+            Input::StoreUsage(usage) => self.sys.store_usage = usage,
             Input::Announce { topic, payload } => {
                 self.announce(topic.as_bytes(), payload, Default::default())
             }

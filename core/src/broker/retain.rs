@@ -10,7 +10,7 @@ use crate::budget::Tier;
 use crate::journal::Promise;
 use crate::message::Kept;
 use crate::queue::Gauge;
-use crate::retained::Retained;
+use crate::retained::{Retained, is_figure};
 use crate::status::{Loss, Refusal};
 use crate::store::Record;
 use crate::timers::{Alarm, Timer};
@@ -31,7 +31,7 @@ pub(super) struct Retention {
 
 /// The broker's own figures are made anew at every start.
 fn is_worth_storing(message: &Message<'_>) -> bool {
-    !(message.topic.starts_with(b"$SYS/") && message.origin.client_id.is_empty())
+    !is_figure(message)
 }
 
 fn record(message: &Kept) -> Record<'_> {
@@ -48,9 +48,7 @@ impl Broker {
         let fits = |growth: usize| {
             self.retained.bytes() + growth <= limit && self.cx.ledger.budget.has_room(Tier::Bulk, growth)
         };
-        let growth = || {
-            cost.saturating_sub(self.retained.get(message.topic).map_or(0, |old| Retained::cost(old.len())))
-        };
+        let growth = || cost.saturating_sub(self.retained.get(message.topic).map_or(0, Retained::counted));
         let has_room = message.payload.is_empty() || fits(cost) || growth() == 0 || fits(growth());
         if !has_room && self.retention.gauge.full() {
             log!(
@@ -76,6 +74,10 @@ impl Broker {
         } else if message.payload.is_empty() {
             // Waits even if nothing is retained, as an earlier removal may not be safe yet.
             return self.forget_retained(message.topic).max(self.cx.ledger.journal.latest()); // [MQTT-3.3.1-6]
+        } else if is_figure(&Message { origin: self.origin_of(parcel), ..*message }) {
+            if !self.cx.ledger.budget.has_room(Tier::State, Retained::cost(self.size_of(parcel))) {
+                return self.forget_retained(message.topic);
+            }
         } else if !is_admitted && !self.has_room_to_retain(message, self.size_of(parcel)) {
             self.cx.lose(Loss::NotRetained, 1);
             return self.forget_retained(message.topic); // No value is better than a stale one.
@@ -110,9 +112,9 @@ impl Broker {
 
     fn forget_retained(&mut self, topic: &[u8]) -> Promise {
         let Some(old) = self.retained.remove(&mut self.cx.ledger.budget, topic) else { return Promise::NONE };
-        let promise = self.cx.ledger.journal.delete(record(&old));
+        let promise = is_worth_storing(&old.get()).then(|| self.cx.ledger.journal.delete(record(&old)));
         self.cx.ledger.budget.discard(old);
-        promise
+        promise.unwrap_or(Promise::NONE)
     }
 
     pub(super) fn store_retained_backlog(&mut self) {

@@ -1,15 +1,47 @@
 //! The broker's figures under `$SYS/broker/`.
 
+use alloc::boxed::Box;
 use alloc::format;
+use alloc::string::ToString;
+use core::time::Duration;
 
 use super::Broker;
+use super::report::Listing;
 use crate::Message;
 use crate::codec::QoS;
+use crate::status::{Counters, Rate, Status, StoreUsage};
 use crate::timers::{Alarm, Timer};
+
+/// Bounds the topics that clients can bring about.
+const LISTING: Listing = Listing { undeclared_groups: 16, members: 8 };
+
+const LOADS: [&str; 9] = [
+    "messages/received",
+    "messages/sent",
+    "publish/received",
+    "publish/sent",
+    "publish/dropped",
+    "bytes/received",
+    "bytes/sent",
+    "sockets",
+    "connections",
+];
+const LOAD_MINUTES: [u32; 3] = [1, 5, 15];
+/// Bits that an average keeps below its hundredths, or small steps would be lost to rounding.
+const SPARE_BITS: u32 = 16;
 
 #[derive(Default)]
 pub(super) struct Sys {
     alarm: Alarm,
+    published: Option<Box<Published>>,
+    pub store_usage: StoreUsage,
+}
+
+/// What the last round said.
+#[derive(Default)]
+struct Published {
+    status: Status,
+    loads: [[u64; LOADS.len()]; LOAD_MINUTES.len()],
 }
 
 impl Broker {
@@ -18,6 +50,9 @@ impl Broker {
         self.cx.timers.cancel(&mut self.sys.alarm, Timer::Sys);
         if self.cx.config.sys_interval.is_some() {
             self.cx.timers.set(&mut self.sys.alarm, Timer::Sys, self.cx.now);
+        } else if let Some(published) = self.sys.published.take() {
+            // Figures that are no longer kept up would mislead.
+            published.figures(&mut |topic, _| self.publish_figure(topic, ""));
         }
     }
 
@@ -26,22 +61,105 @@ impl Broker {
         let Some(interval) = self.cx.config.sys_interval.filter(|_| self.cx.life.is_running()) else {
             return;
         };
-        let status = self.status();
-        self.publish_figure("uptime", &format!("{} seconds", status.uptime.as_secs()));
-        self.publish_figure("clients/connected", &format!("{}", status.clients_connected));
-        self.publish_figure("publish/messages/received", &format!("{}", status.counters.messages_received));
+        let (mut published, mut status) =
+            (self.sys.published.take().unwrap_or_default(), self.snapshot(LISTING));
+        status.measure_since(&published.status);
+        figures_only_in(&published.status, &status, &mut |topic, _| self.publish_figure(topic, ""));
+        published.move_on(status);
+        published.figures(&mut |topic, value| self.publish_figure(topic, value));
+        self.sys.published = Some(published);
         self.cx.timers.set(&mut self.sys.alarm, Timer::Sys, self.cx.now.plus_secs(interval.as_secs().max(1)));
     }
 
-    /// Publishes a figure if it has changed.
-    fn publish_figure(&mut self, name: &str, value: &str) {
-        let topic = format!("$SYS/broker/{name}");
-        if self.retained.get(topic.as_bytes()).is_none_or(|old| old.get().payload != value.as_bytes()) {
+    /// Publishes a figure if it has changed. An empty one clears its topic.
+    fn publish_figure(&mut self, topic: &str, value: &str) {
+        let (topic, value) = (topic.as_bytes(), value.as_bytes());
+        if self.retained.get(topic).map_or(&[][..], |old| old.get().payload) != value {
             self.announce(
-                topic.as_bytes(),
-                value.as_bytes(),
+                topic,
+                value,
                 Message { qos: QoS::ExactlyOnce, retain: true, ..Message::default() },
             );
         }
     }
+}
+
+impl Published {
+    fn move_on(&mut self, status: Status) {
+        let elapsed = status.uptime.saturating_sub(self.status.uptime);
+        let (before, now) = (load_counts(&self.status.counters), load_counts(&status.counters));
+        for (averages, minutes) in self.loads.iter_mut().zip(LOAD_MINUTES) {
+            let kept = decay(elapsed, minutes);
+            for (at, average) in averages.iter_mut().enumerate() {
+                let per_minute = Rate::per_second((now[at] - before[at]).saturating_mul(60), elapsed);
+                let latest = per_minute.0.saturating_mul(1 << SPARE_BITS);
+                *average = times(*average, kept) + times(latest, ONE - kept);
+            }
+        }
+        self.status = status;
+    }
+
+    fn figures(&self, visit: &mut dyn FnMut(&str, &str)) {
+        self.status.figures(visit);
+        for (averages, minutes) in self.loads.iter().zip(LOAD_MINUTES) {
+            for (average, name) in averages.iter().zip(LOADS) {
+                let rounded = Rate(average.saturating_add(1 << (SPARE_BITS - 1)) >> SPARE_BITS);
+                visit(&format!("$SYS/broker/load/{name}/{minutes}min"), &rounded.to_string());
+            }
+        }
+        figures_only_in(&self.status, &Status::default(), visit);
+    }
+}
+
+/// Visits the figures of each bridge, group and member that `status` lists and `other` does not.
+fn figures_only_in(status: &Status, other: &Status, visit: &mut dyn FnMut(&str, &str)) {
+    for (at, bridge) in status.bridges.iter().enumerate() {
+        if other.same_bridge(bridge, at).is_none() {
+            bridge.figures(visit);
+        }
+    }
+    for (at, group) in status.groups.iter().enumerate() {
+        let same = other.same_group(group, at);
+        if same.is_none() {
+            group.figures(visit);
+        }
+        for member in &group.members {
+            if same.and_then(|same| same.same_member(member)).is_none() {
+                member.figures(group, visit);
+            }
+        }
+    }
+}
+
+/// The counts behind [`LOADS`].
+fn load_counts(counters: &Counters) -> [u64; LOADS.len()] {
+    [
+        counters.packets_received,
+        counters.packets_sent,
+        counters.messages_received,
+        counters.messages_sent,
+        counters.lost.iter().sum(),
+        counters.bytes_received,
+        counters.bytes_sent,
+        counters.sockets,
+        counters.logins,
+    ]
+}
+
+/// Fractions count in parts of this.
+const ONE: u64 = 1 << 48;
+
+fn times(number: u64, fraction: u64) -> u64 {
+    (u128::from(number) * u128::from(fraction) / u128::from(ONE)) as u64
+}
+
+/// e^(-elapsed / minutes), as the power of what one millisecond leaves.
+fn decay(elapsed: Duration, minutes: u32) -> u64 {
+    let (mut exponent, mut base, mut power) =
+        (elapsed.as_millis() as u64, ONE - ONE / (60_000 * u64::from(minutes)), ONE);
+    while exponent > 0 {
+        power = if exponent & 1 == 1 { times(power, base) } else { power };
+        (exponent, base) = (exponent / 2, times(base, base));
+    }
+    power
 }

@@ -13,6 +13,7 @@ mod connecting;
 mod dead_letters;
 mod delivery;
 mod documents;
+mod figures;
 mod full_queues;
 mod groups;
 mod limits;

@@ -210,6 +210,7 @@ impl Broker {
         let is_on_secondary = !config.round_robin && bridge.address > 0;
         bridge.probe_at = if is_on_secondary { now + PROBE_INTERVAL } else { Instant::NEVER };
         (bridge.phase, bridge.active_at, bridge.spoke_at) = (Phase::Up(now), now, now);
+        (bridge.changed_at, bridge.links) = (now, bridge.links + 1);
         bridge.trouble.link_came_up(now);
         log!(self.cx, Notice, "Bridge {} is connected to {}.", config.name, connection.address);
         // MQTT 3.1 does not say whether it has a session, so each guess is the one that loses nothing.

@@ -222,6 +222,7 @@ impl Broker {
             stage => stage == Stage::Greeting && is_hang_up,
         });
         if stage == Stage::Open {
+            self.bridges[id].changed_at = now;
             if is_hang_up && successor.is_none() {
                 self.hung_up(id);
             }

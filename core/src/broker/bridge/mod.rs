@@ -91,6 +91,9 @@ pub(super) struct Bridge {
     spoke_at: Instant,
     pinged_at: Option<Instant>,
     last_sent: &'static str,
+    /// When the link last came up or went down, and how often it has come up.
+    pub changed_at: Instant,
+    pub links: u64,
     pub last_error: Option<String>,
     pub trouble: Trouble,
 }
@@ -180,6 +183,8 @@ impl Broker {
             spoke_at: now,
             pinged_at: None,
             last_sent: "nothing",
+            changed_at: now,
+            links: 0,
             last_error: None,
             trouble: Trouble::default(),
         });

@@ -172,7 +172,7 @@ impl Broker {
         };
         match outcome {
             Ok(sent) => {
-                group.members.entry(member).and_modify(|member| member.delivered += 1);
+                group.count_delivery(member);
                 sent.into_iter().for_each(|entry| group.queue.settle(&mut self.cx.ledger, entry));
                 self.expect_progress(id, member);
                 Ok(())
@@ -291,7 +291,7 @@ impl Broker {
             return self.cx.lose(if group.online.is_empty() { Loss::Offline } else { Loss::SlowReader }, 1);
         };
         group.last = Some(member);
-        group.members.entry(member).and_modify(|member| member.delivered += 1);
+        group.count_delivery(member);
         let label =
             Label { qos: QoS::AtMostOnce, ..group.label(&self.cx.config, member, like.qos, like.retain) };
         self.offer(member, label, parcel);

@@ -63,6 +63,7 @@ pub(super) struct Group {
     /// Entries that no online member can take, but for those that are left to the store.
     parked: VecDeque<Entry>,
     pub parked_bytes: usize,
+    pub delivered: u64,
     pub redeliveries: u64,
     pub dead_letters: u64,
 }
@@ -93,6 +94,12 @@ impl Group {
 
     pub fn aside(&self) -> impl Iterator<Item = &Entry> {
         self.waiting.values().flatten().chain(&self.parked)
+    }
+
+    #[inline]
+    fn count_delivery(&mut self, member: SessionId) {
+        self.delivered += 1;
+        self.members.entry(member).and_modify(|member| member.delivered += 1);
     }
 
     /// With the first nodes of its maps.
@@ -167,6 +174,7 @@ impl Broker {
             waiting_bytes: 0,
             parked: VecDeque::new(),
             parked_bytes: 0,
+            delivered: 0,
             redeliveries: 0,
             dead_letters: 0,
         })

@@ -1,12 +1,23 @@
 //! What the broker is doing, in figures.
+//!
+//! A client's text of more than [`LONGEST_TEXT`] bytes is cut here, and ends in `…` and a number that
+//! keeps it apart from others.
+
+mod pace;
+mod topics;
 
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::ops::{Index, IndexMut};
 use core::time::Duration;
 
+pub use self::pace::{Pace, Rate};
+use crate::codec::Version;
 use crate::config::Address;
 use crate::store::Health;
+
+/// The most bytes of a client's text that a snapshot shows.
+pub const LONGEST_TEXT: usize = 200;
 
 macro_rules! causes {
     ($(#[$doc:meta])* $name:ident { $($(#[$cause_doc:meta])* $cause:ident = $text:literal,)* }) => {
@@ -162,6 +173,10 @@ pub struct Status {
     pub queued_bytes: u64,
     /// The part of them in clients' sessions.
     pub session_bytes: u64,
+    /// Connections with bytes that wait to be written.
+    pub unsent_connections: usize,
+    /// Those bytes.
+    pub unsent_bytes: usize,
     /// Bytes charged to the budget.
     pub memory_used: usize,
     /// The most that ever were.
@@ -170,10 +185,40 @@ pub struct Status {
     pub memory_limit: usize,
     /// The store's condition, if there is one.
     pub store: Option<Health>,
+    /// What the driver last said of its files.
+    pub store_usage: StoreUsage,
     /// Every bridge, and every removed one that still has a backlog.
     pub bridges: Vec<BridgeStatus>,
-    /// Every group, the one for dead letters included.
+    /// Every declared group, the one for dead letters included, and then the deepest of the others.
     pub groups: Vec<GroupStatus>,
+    /// All the groups that are not declared, listed or not.
+    pub undeclared: Undeclared,
+}
+
+/// What a store costs. Only the driver knows, so it reports this in an [`Input`](crate::Input::StoreUsage).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StoreUsage {
+    /// The size of its files.
+    pub bytes: u64,
+    /// Syncs since the start.
+    pub syncs: u64,
+    /// The time that they took together.
+    pub sync_time: Duration,
+    /// The time that the last one took.
+    pub last_sync: Duration,
+}
+
+/// Totals over the groups that clients have made, which may be too many to list.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Undeclared {
+    /// How many there are.
+    pub groups: usize,
+    /// The messages that wait in them.
+    pub messages: u64,
+    /// Their bytes.
+    pub bytes: u64,
+    /// The age of the oldest.
+    pub oldest: Option<Duration>,
 }
 
 /// What waits in a queue, those messages in flight included.
@@ -206,6 +251,29 @@ pub enum BridgeState {
     Removed,
 }
 
+impl BridgeState {
+    /// Every [name](Self::name).
+    pub const NAMES: [&str; 6] = ["connected", "connecting", "waiting", "idle", "stopped", "removed"];
+
+    /// Its name in metrics and topics.
+    pub fn name(self) -> &'static str {
+        let [connected, connecting, waiting, idle, stopped, removed] = Self::NAMES;
+        match self {
+            Self::Connected => connected,
+            Self::Connecting => connecting,
+            Self::Waiting(_) => waiting,
+            Self::Idle => idle,
+            Self::Stopped => stopped,
+            Self::Removed => removed,
+        }
+    }
+
+    /// The time until it dials again, if that is set.
+    pub fn next_attempt(self) -> Option<Duration> {
+        if let Self::Waiting(time) = self { Some(time) } else { None }
+    }
+}
+
 /// A snapshot of a bridge.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BridgeStatus {
@@ -213,6 +281,10 @@ pub struct BridgeStatus {
     pub name: String,
     /// What it is doing.
     pub state: BridgeState,
+    /// How long the link has been up, or else how long it has not.
+    pub since: Duration,
+    /// How often the link has come up.
+    pub links: u64,
     /// The address in use, or the next to try.
     pub address: Option<Address>,
     /// What last went wrong, in plain words.
@@ -223,6 +295,8 @@ pub struct BridgeStatus {
     pub in_flight: usize,
     /// Messages that it has acknowledged since the start.
     pub delivered: u64,
+    /// How fast that goes.
+    pub pace: Pace,
 }
 
 /// A snapshot of a group.
@@ -236,12 +310,31 @@ pub struct GroupStatus {
     pub declared: bool,
     /// What waits for a member.
     pub backlog: Backlog,
+    /// Messages sent to members since the start, redeliveries included.
+    pub delivered: u64,
+    /// How fast that goes.
+    pub pace: Pace,
     /// Messages that came back from a member, since the start.
     pub redeliveries: u64,
     /// Messages that it gave up, since the start.
     pub dead_letters: u64,
-    /// Its members.
+    /// Its members, listed or not.
+    pub members_total: usize,
+    /// Those that are online.
+    pub members_online: usize,
+    /// Their windows together.
+    pub window: usize,
+    /// How much of that is taken.
+    pub in_flight: usize,
+    /// Some of its members: first those that have been silent longest, and last those that are offline.
     pub members: Vec<MemberStatus>,
+}
+
+impl GroupStatus {
+    /// Whether this is the built-in group in which dead letters wait.
+    pub fn holds_dead_letters(&self) -> bool {
+        self.name == "dead" && self.filter == "$dead/#"
+    }
 }
 
 /// A snapshot of a group's member.
@@ -253,6 +346,29 @@ pub struct MemberStatus {
     pub window: Option<u16>,
     /// How much of the window is taken.
     pub in_flight: usize,
+    /// How long it has owed acknowledgements and sent none.
+    pub silent: Option<Duration>,
     /// Messages that the group has sent to it.
     pub delivered: u64,
+    /// How fast that goes, once [measured](Status::measure_since).
+    pub rate: Option<Rate>,
+}
+
+/// A snapshot of a client's session.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClientStatus {
+    /// The client identifier.
+    pub client_id: String,
+    /// The user name.
+    pub username: Option<String>,
+    /// Its address and version of MQTT, if it is online.
+    pub link: Option<(String, Version)>,
+    /// The time since it last sent anything, or since it went offline.
+    pub idle: Duration,
+    /// Its subscriptions, shared ones included.
+    pub subscriptions: usize,
+    /// What waits for it.
+    pub backlog: Backlog,
+    /// Messages that it has not yet acknowledged.
+    pub in_flight: usize,
 }

@@ -1,0 +1,170 @@
+//! The name and value of each figure under `$SYS/broker/`.
+
+use alloc::string::String;
+use core::fmt::{Display, Write};
+use core::time::Duration;
+
+use super::{Backlog, BridgeStatus, GroupStatus, Loss, MemberStatus, Pace, Refusal, Status};
+
+/// Is given each figure's topic and its value, which is empty if it has none just now.
+type Visit<'a> = &'a mut dyn FnMut(&str, &str);
+
+struct Figures<'a> {
+    topic: String,
+    value: String,
+    visit: Visit<'a>,
+}
+
+impl<'a> Figures<'a> {
+    /// Each of the `levels` stays one level, and no two texts give the same one.
+    fn under(levels: &[&str], visit: Visit<'a>) -> Self {
+        let mut topic = String::from("$SYS/broker/");
+        for level in levels {
+            for letter in level.chars() {
+                let is_noncharacter =
+                    letter as u32 & 0xFFFE == 0xFFFE || ('\u{FDD0}'..='\u{FDEF}').contains(&letter);
+                // A receiver may hang up on a control character or a noncharacter (MQTT 5 section 1.5.4).
+                if matches!(letter, '/' | '+' | '#' | '%') || letter.is_control() || is_noncharacter {
+                    letter.encode_utf8(&mut [0; 4]).bytes().for_each(|byte| _ = write!(topic, "%{byte:02X}"));
+                } else {
+                    topic.push(letter);
+                }
+            }
+            topic.push('/');
+        }
+        Self { topic, value: String::new(), visit }
+    }
+
+    fn put(&mut self, name: &str, value: Option<&dyn Display>) {
+        let stem = self.topic.len();
+        self.topic.push_str(name);
+        self.value.clear();
+        if let Some(value) = value {
+            _ = write!(self.value, "{value}");
+        }
+        (self.visit)(&self.topic, &self.value);
+        self.topic.truncate(stem);
+    }
+
+    fn numbers(&mut self, figures: &[(&str, u64)]) {
+        figures.iter().for_each(|(name, number)| self.put(name, Some(number)));
+    }
+
+    fn seconds(&mut self, name: &str, time: Option<Duration>) {
+        self.put(name, time.map(|time| time.as_secs()).as_ref().map(shown));
+    }
+
+    fn queue(&mut self, backlog: &Backlog, pace: &Pace, delivered: u64, in_flight: usize) {
+        self.numbers(&[
+            ("backlog/messages", backlog.messages),
+            ("backlog/bytes", backlog.bytes),
+            ("backlog/limit", backlog.limit),
+            ("delivered", delivered),
+            ("in_flight", in_flight as u64),
+        ]);
+        self.seconds("backlog/age", backlog.oldest);
+        self.seconds("time_to_drain", pace.time_to_drain);
+        self.put("rate", pace.rate.as_ref().map(shown));
+    }
+}
+
+fn shown(value: &impl Display) -> &dyn Display {
+    value
+}
+
+impl Status {
+    /// Shows `visit` the topic and value of each figure of the whole broker. An empty value is none.
+    pub fn figures(&self, visit: Visit<'_>) {
+        let (counters, usage) = (&self.counters, &self.store_usage);
+        let online = self.clients_connected as u64;
+        let offline = (self.sessions as u64).saturating_sub(online);
+        let mut out = Figures::under(&[], visit);
+        out.put("version", Some(&concat!("hikyaku version ", env!("CARGO_PKG_VERSION"))));
+        out.put("uptime", Some(&format_args!("{} seconds", self.uptime.as_secs())));
+        out.numbers(&[
+            ("clients/total", self.sessions as u64),
+            ("clients/maximum", counters.sessions_peak),
+            ("clients/connected", online),
+            ("clients/active", online),
+            ("clients/disconnected", offline),
+            ("clients/inactive", offline),
+            ("clients/expired", counters.sessions_expired),
+            ("messages/received", counters.packets_received),
+            ("messages/sent", counters.packets_sent),
+            ("bytes/received", counters.bytes_received),
+            ("bytes/sent", counters.bytes_sent),
+            ("publish/messages/received", counters.messages_received),
+            ("publish/messages/sent", counters.messages_sent),
+            ("publish/messages/dropped", counters.lost.iter().sum()),
+            ("publish/bytes/received", counters.payload_received),
+            ("publish/bytes/sent", counters.payload_sent),
+            ("messages/stored", self.queued_messages + self.retained_messages as u64),
+            ("store/messages/count", self.queued_messages + self.retained_messages as u64),
+            ("store/messages/bytes", self.queued_bytes + self.retained_bytes as u64),
+            ("retained messages/count", self.retained_messages as u64),
+            ("subscriptions/count", self.subscriptions as u64),
+            ("shared_subscriptions/count", self.shared_subscriptions as u64),
+            ("heap/current", self.memory_used as u64),
+            ("heap/maximum", self.memory_peak as u64),
+            ("heap/limit", self.memory_limit as u64),
+            ("packet/out/count", self.unsent_connections as u64),
+            ("packet/out/bytes", self.unsent_bytes as u64),
+            ("connections/socket/count", counters.sockets),
+            ("connections/refused", counters.connections_refused),
+            ("subscriptions/refused", counters.subscriptions_refused),
+            ("dead_letters", counters.dead_letters),
+        ]);
+        if let Some(health) = self.store {
+            out.numbers(&[
+                ("store/writable", health.writable.into()),
+                ("store/room", health.room),
+                ("store/size", usage.bytes),
+                ("store/syncs", usage.syncs),
+                ("store/sync_microseconds", usage.last_sync.as_micros() as u64),
+            ]);
+        }
+        let mut out = Figures::under(&["dropped"], out.visit);
+        Loss::ALL.into_iter().for_each(|cause| out.put(cause.name(), Some(&counters.lost[cause])));
+        let mut out = Figures::under(&["refused"], out.visit);
+        Refusal::ALL.into_iter().for_each(|cause| out.put(cause.name(), Some(&counters.refused[cause])));
+    }
+}
+
+impl BridgeStatus {
+    /// Shows `visit` the topic and value of each of its figures.
+    pub fn figures(&self, visit: Visit<'_>) {
+        let mut out = Figures::under(&["bridges", &self.name], visit);
+        out.put("state", Some(&self.state.name()));
+        out.put("address", self.address.as_ref().map(shown));
+        out.put("last_error", self.last_error.as_ref().map(shown));
+        out.put("links", Some(&self.links));
+        out.seconds("since", Some(self.since));
+        out.seconds("next_attempt", self.state.next_attempt());
+        out.queue(&self.backlog, &self.pace, self.delivered, self.in_flight);
+    }
+}
+
+impl GroupStatus {
+    /// Shows `visit` the topic and value of each of its figures, but not its members'.
+    pub fn figures(&self, visit: Visit<'_>) {
+        let mut out = Figures::under(&["groups", &self.name, &self.filter], visit);
+        out.numbers(&[
+            ("redeliveries", self.redeliveries),
+            ("dead_letters", self.dead_letters),
+            ("members/total", self.members_total as u64),
+            ("members/online", self.members_online as u64),
+        ]);
+        out.queue(&self.backlog, &self.pace, self.delivered, self.in_flight);
+    }
+}
+
+impl MemberStatus {
+    /// Shows `visit` the topic and value of each of its figures in a group.
+    pub fn figures(&self, group: &GroupStatus, visit: Visit<'_>) {
+        let mut out =
+            Figures::under(&["groups", &group.name, &group.filter, "member", &self.client_id], visit);
+        out.numbers(&[("window", self.window.unwrap_or(0).into()), ("in_flight", self.in_flight as u64)]);
+        out.seconds("silent", self.silent);
+        out.put("rate", self.rate.as_ref().map(shown));
+    }
+}
