@@ -11,8 +11,8 @@ use clap::{CommandFactory, FromArgMatches};
 use hikyaku_core::log::Levels;
 
 use crate::config::Source;
-use crate::password;
 use crate::service::{Exit, Failure};
+use crate::{password, status};
 
 /// What was asked for.
 pub enum Request {
@@ -76,6 +76,7 @@ enum Job {
     TestConfig(Source),
     Explain(explain::Command),
     Passwd(password::Command),
+    Status(status::Command),
     Store(store::Command),
     /// Print the completion script for a shell
     Completions {
@@ -128,6 +129,7 @@ impl Tool {
             Job::TestConfig(source) => check::report(&source)?,
             Job::Explain(command) => command.report()?,
             Job::Passwd(command) => return command.run().map_err(failed),
+            Job::Status(command) => command.report()?,
             Job::Store(command) => return command.run(out),
             Job::Manual { folder } => {
                 return clap_mangen::generate_to(command(self.program), folder).map_err(failed);

@@ -1,4 +1,4 @@
-//! The thread that accepts connections on every MQTT listener.
+//! The thread that accepts connections on every listener.
 
 use std::io;
 use std::os::fd::AsRawFd;

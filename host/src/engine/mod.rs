@@ -59,6 +59,7 @@ pub use self::wait::block_on;
 pub use self::wire::{Reactor, Readiness, Runtime, Token, Wire};
 use crate::log::Logger;
 use crate::service::{Exit, Failure};
+use crate::status::Server;
 use crate::store::StoreThread;
 use crate::transport::Transport;
 
@@ -95,6 +96,7 @@ pub struct Engine {
     dials: HashMap<ConnectionId, (Cancel, Option<Transport>)>,
     logins: Logins,
     store: Option<StoreThread>,
+    http: Option<Server>,
     refusals: Throttle,
     handle: Handle,
     _reloader: Arc<Reloader>,
@@ -295,6 +297,9 @@ impl Engine {
     }
 
     fn admit(&mut self, Arrival { socket, listener, address }: Arrival) {
+        if let Some((server, gate)) = self.http.as_mut().zip(self.plan.gates.get(&listener)) {
+            return server.serve(socket, address, gate);
+        }
         let limits = &self.plan.config.limits;
         let acceptor = &self.plan.acceptors[&listener];
         let Some(transport) = acceptor.accept() else {

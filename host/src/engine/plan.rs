@@ -7,9 +7,10 @@ use hikyaku_core::config::{self as rules, ListenerId};
 use hikyaku_core::{Config, Login, Verdict};
 
 use super::logins::Checker;
-use crate::config::{BridgeSocket, Loaded, Note, Settings};
+use crate::config::{BridgeSocket, Loaded, Note, Protocol, Settings};
 use crate::log::Destination;
 use crate::service::{Exit, Failure};
+use crate::status::Gate;
 use crate::transport::{Acceptor, Connector};
 
 /// The way in for clients inside the program. No port and no file can have this name.
@@ -22,6 +23,8 @@ pub(super) struct Plan {
     pub config: Config,
     pub checker: Checker,
     pub acceptors: HashMap<ListenerId, Acceptor>,
+    /// Of the `http_api` listeners.
+    pub gates: HashMap<ListenerId, Arc<Gate>>,
     /// By the bridge's name.
     pub links: HashMap<String, (BridgeSocket, Option<Connector>)>,
     pub tcp_nodelay: bool,
@@ -46,9 +49,14 @@ impl Plan {
 
         let keylog = settings.tls_keylog.as_deref();
         let unusable = |error| Failure::new(Exit::Failed, error);
-        let mut acceptors = HashMap::new();
+        let (mut acceptors, mut gates) = (HashMap::new(), HashMap::new());
         for (id, listener) in settings.listeners_by_id() {
-            acceptors.insert(id, Acceptor::new(listener, keylog).map_err(unusable)?);
+            let acceptor = Acceptor::new(listener, keylog).map_err(unusable)?;
+            if listener.protocol == Protocol::HttpApi {
+                gates.insert(id, Arc::new(Gate::new(&config, id, acceptor, checker.clone())));
+            } else {
+                acceptors.insert(id, acceptor);
+            }
         }
         let mut links = HashMap::new();
         for bridge in &settings.bridges {
@@ -61,6 +69,7 @@ impl Plan {
             config,
             checker,
             acceptors,
+            gates,
             links,
             tcp_nodelay: settings.tcp_nodelay,
             logs_to_topic,

@@ -15,9 +15,10 @@ use super::logins::Logins;
 use super::mailbox::{Letter, Mailbox};
 use super::plan::{Authenticator, Plan};
 use super::{Engine, Handle, Runtime, Stage};
-use crate::config::{Note, Protocol, Settings};
+use crate::config::{Note, Settings};
 use crate::log::Logger;
 use crate::service::{Exit, Failure};
+use crate::status::Server;
 use crate::store::{self, StoreThread};
 
 /// What a program starts a broker from: [`Settings`], [with](Settings::with_authenticator) or without a
@@ -65,12 +66,7 @@ impl Setup {
         for (id, listener) in settings.listeners_by_id() {
             for bound in bind(listener, &logger)? {
                 addresses.extend(bound.address);
-                match listener.protocol {
-                    Protocol::Mqtt | Protocol::Websockets => entrances.push((id, bound)),
-                    Protocol::HttpApi => {
-                        return Err(Failure::new(Exit::Invalid, "protocol http_api is not supported."));
-                    }
-                }
+                entrances.push((id, bound));
             }
         }
 
@@ -87,6 +83,10 @@ impl Setup {
             }
         };
 
+        let inspector = mailbox.clone();
+        let inspect = move |look| inspector.post(Letter::Inspect(look));
+        let http = (!plan.gates.is_empty()).then(|| Server::start(inspect, logger.clone()));
+
         let listeners = Mutex::new(settings.listeners);
         let reloader = Arc::new(Reloader { listeners, authenticator, logger: logger.clone() });
         Ok(Engine {
@@ -102,6 +102,7 @@ impl Setup {
             dials: HashMap::new(),
             logins: Logins::start(&mailbox).map_err(system_failure)?,
             store,
+            http: http.transpose().map_err(system_failure)?,
             refusals: Throttle::default(),
             handle: Handle {
                 mailbox: mailbox.clone(),

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use hikyaku_core::Input;
 use hikyaku_core::log::Level;
+use hikyaku_core::status::StoreUsage;
 use hikyaku_core::store::{Batch, Health, Load, Loaded};
 
 use super::Store;
@@ -48,6 +49,8 @@ impl StoreThread {
             is_awaited: false,
             unsynced_bytes: 0,
             unsynced_since: None,
+            usage: Default::default(),
+            reported_usage: Default::default(),
             checked: Instant::now(),
             failed_loads: Vec::new(),
         };
@@ -105,6 +108,8 @@ struct Worker<F> {
     /// The number of the last batch that was reported stored.
     reported: u64,
     health: Health,
+    usage: StoreUsage,
+    reported_usage: StoreUsage,
     checked: Instant,
     /// Answered with nothing at the next check, which makes the broker ask again.
     failed_loads: Vec<Load>,
@@ -170,7 +175,7 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
 
     fn commit(&mut self) {
         let is_due = self.is_awaited || self.time_to_sync() == Some(Duration::ZERO);
-        let Ok(last) = (if is_due { self.store.sync() } else { self.store.write() }) else { return };
+        let Ok(last) = (if is_due { self.sync() } else { self.store.write() }) else { return };
         if self.store.is_synced() {
             (self.is_awaited, self.unsynced_bytes, self.unsynced_since) = (false, 0, None);
         } else {
@@ -182,11 +187,26 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
         }
     }
 
+    fn sync(&mut self) -> io::Result<u64> {
+        let (start, has_work) = (Instant::now(), !self.store.is_synced());
+        let outcome = self.store.sync();
+        if has_work {
+            self.usage.last_sync = start.elapsed();
+            self.usage.sync_time += self.usage.last_sync;
+            self.usage.syncs += 1;
+        }
+        outcome
+    }
+
     fn check(&mut self) {
         self.checked = Instant::now();
         let health = self.store.health();
         if std::mem::replace(&mut self.health, health) != health {
             (self.report)(Input::StoreHealth(health));
+        }
+        self.usage.bytes = self.store.files.sizes.values().sum();
+        if std::mem::replace(&mut self.reported_usage, self.usage) != self.usage {
+            (self.report)(Input::StoreUsage(self.usage));
         }
         for Load { ticket, positions, .. } in self.failed_loads.drain(..) {
             (self.report)(Input::Loaded(Loaded { ticket, items: Vec::new(), next: positions.start }));

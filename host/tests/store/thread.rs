@@ -15,7 +15,11 @@ const PATIENCE: Duration = Duration::from_secs(60);
 fn start(sync_interval: Option<Duration>) -> (SimDisk, StoreThread, Receiver<Input<'static>>) {
     let (disk, (sender, reports)) = (SimDisk::new(1), mpsc::channel());
     let store = Store::open(disk.clone(), OPTIONS, Lines::default().log()).unwrap();
-    let thread = StoreThread::spawn(store, sync_interval, move |input| drop(sender.send(input))).unwrap();
+    let report = move |input| match input {
+        Input::StoreUsage(_) => {}
+        input => drop(sender.send(input)),
+    };
+    let thread = StoreThread::spawn(store, sync_interval, report).unwrap();
     (disk, thread, reports)
 }
 

@@ -1,0 +1,198 @@
+//! What an operator should look at first, in sentences. The page and `hikyaku status` show the same ones.
+
+use std::time::Duration;
+
+use hikyaku_core::log::Escaped;
+use hikyaku_core::status::{Backlog, BridgeState, BridgeStatus, GroupStatus, Loss, Pace, Refusal};
+
+use super::observer::{HISTORY_MINUTES, View};
+use super::words::{bytes, counted, duration};
+
+/// A message that has waited this long in a queue that is not shrinking is late.
+const LATE: Duration = Duration::from_secs(60);
+/// A member that has acknowledged nothing for this long is taken to be stuck.
+pub(super) const STUCK: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Severity {
+    /// Messages are not getting through.
+    Critical,
+    Warning,
+}
+
+impl Severity {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Critical => "critical",
+            Self::Warning => "warning",
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Problem(pub Severity, pub String);
+
+fn critical(text: String) -> Problem {
+    Problem(Severity::Critical, text)
+}
+
+fn warning(text: String) -> Problem {
+    Problem(Severity::Warning, text)
+}
+
+/// Every problem, the worst first.
+pub(super) fn of_all(view: &View) -> Vec<Problem> {
+    let (status, mut problems) = (&view.status, Vec::new());
+    if status.store.is_some_and(|store| !store.writable) {
+        problems.push(critical("The store cannot be written, so messages that need it are refused.".into()));
+    }
+    problems.extend(status.bridges.iter().flat_map(of_bridge));
+    problems.extend(status.groups.iter().flat_map(of_group));
+    problems.extend(nearly_full("Memory", status.memory_used as u64, status.memory_limit as u64));
+    let retained = (status.retained_bytes as u64, status.retained_limit as u64);
+    problems.extend(nearly_full("The room for retained messages", retained.0, retained.1));
+
+    let (now, then) = (&status.counters, &view.long_ago);
+    let refused =
+        Refusal::ALL.map(|it| ("Refused", it.name(), now.refused[it].saturating_sub(then.refused[it])));
+    // These follow from what clients asked for.
+    let losses =
+        Loss::ALL.into_iter().filter(|it| !matches!(it, Loss::Expired | Loss::Offline | Loss::SessionEnded));
+    let lost = losses.map(|it| ("Dropped", it.name(), now.lost[it].saturating_sub(then.lost[it])));
+    for (verb, cause, count) in refused.into_iter().chain(lost).filter(|(.., count)| *count > 0) {
+        let (count, cause) = (counted(count, "message"), cause.replace('_', " "));
+        problems.push(warning(format!("{verb} in the last {HISTORY_MINUTES} minutes: {count} ({cause}).")));
+    }
+    problems.sort_by_key(|problem| problem.0);
+    problems
+}
+
+pub(super) fn of_bridge(bridge: &BridgeStatus) -> Vec<Problem> {
+    let (name, waiting) = (format!("Bridge {}", Escaped(&bridge.name)), waiting(&bridge.backlog));
+    let cause = bridge.last_error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+    let problem = match bridge.state {
+        BridgeState::Connected => falling_behind(&name, &bridge.backlog, bridge.pace),
+        BridgeState::Idle => None,
+        // Its first dial, or a lazy bridge's next, is under way.
+        BridgeState::Connecting | BridgeState::Waiting(_) if bridge.last_error.is_none() => None,
+        BridgeState::Connecting | BridgeState::Waiting(_) => {
+            Some(critical(format!("{name} has been down for {}{cause}. {waiting}", duration(bridge.since))))
+        }
+        BridgeState::Stopped => {
+            Some(critical(format!("{name} has stopped and will not dial{cause}. {waiting}")))
+        }
+        BridgeState::Removed => Some(warning(format!("{name} is no longer configured. {waiting}"))),
+    };
+    let room = nearly_full(&format!("{name}'s queue"), bridge.backlog.bytes, bridge.backlog.limit);
+    problem.into_iter().chain(room).collect()
+}
+
+pub(super) fn of_group(group: &GroupStatus) -> Vec<Problem> {
+    let (name, backlog) =
+        (format!("Group {} ({})", Escaped(&group.name), Escaped(&group.filter)), &group.backlog);
+    let mut problems = Vec::from_iter(match group.members_online {
+        0 if backlog.messages == 0 => None,
+        0 if group.holds_dead_letters() => Some(warning(format!(
+            "Nobody has read {} in $share/dead/$dead/#.",
+            counted(backlog.messages, "dead letter")
+        ))),
+        0 => Some(critical(format!("{name} has no member online. {}", waiting(backlog)))),
+        _ => falling_behind(&name, backlog, group.pace),
+    });
+    problems.extend(nearly_full(&format!("{name}'s queue"), backlog.bytes, backlog.limit));
+    for member in &group.members {
+        if let Some(silent) = member.silent.filter(|silent| *silent >= STUCK) {
+            let (id, held) = (Escaped(&member.client_id), counted(member.in_flight as u64, "message"));
+            let silent = duration(silent);
+            problems.push(warning(format!(
+                "{name}: {id} holds {held} and has acknowledged nothing for {silent}."
+            )));
+        }
+    }
+    problems
+}
+
+fn waiting(backlog: &Backlog) -> String {
+    let age = backlog.oldest.map(|age| format!(", the oldest for {}", duration(age))).unwrap_or_default();
+    match backlog.messages {
+        0 => "Nothing is waiting.".into(),
+        count => format!("Waiting: {}{age}.", counted(count, "message")),
+    }
+}
+
+fn falling_behind(name: &str, backlog: &Backlog, pace: Pace) -> Option<Problem> {
+    let is_late = backlog.oldest.is_some_and(|age| age >= LATE);
+    (is_late && pace.rate.is_some() && pace.time_to_drain.is_none())
+        .then(|| warning(format!("{name} is not catching up. {}", waiting(backlog))))
+}
+
+/// The log warns at the same mark.
+fn nearly_full(what: &str, used: u64, limit: u64) -> Option<Problem> {
+    let percent = used.saturating_mul(100) / limit.max(1);
+    let severity = if percent >= 95 { Severity::Critical } else { Severity::Warning };
+    (percent >= 80).then(|| {
+        Problem(severity, format!("{what} is {percent}% full: {} of {}.", bytes(used), bytes(limit)))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use hikyaku_core::status::{MemberStatus, Rate};
+    use hikyaku_core::{Broker, Config, Instant};
+
+    use super::*;
+
+    /// The problems of a healthy broker with the group `g`, after a change.
+    fn after(change: impl FnOnce(&mut View)) -> Vec<Problem> {
+        let mut status = Broker::new(Config::default(), 1, Instant::default()).status();
+        (status.groups[0].name, status.groups[0].filter) = ("g".into(), "jobs/#".into());
+        let mut view = View { status, ..View::default() };
+        change(&mut view);
+        of_all(&view)
+    }
+
+    #[test]
+    fn a_late_queue_is_a_problem_only_while_it_is_not_shrinking() {
+        let late = |time_to_drain| {
+            after(|view| {
+                let group = &mut view.status.groups[0];
+                (group.members_online, group.backlog.messages, group.backlog.oldest) = (1, 2000, Some(LATE));
+                group.pace = Pace { rate: Some(Rate(100)), time_to_drain };
+            })
+        };
+        let text = "Group g (jobs/#) is not catching up. Waiting: 2,000 messages, the oldest for 1 min 0 s.";
+        assert_eq!((late(None), late(Some(LATE))), (vec![warning(text.into())], vec![]));
+    }
+
+    #[test]
+    fn a_silent_member_is_named() {
+        let member = |id: &str, silent| MemberStatus {
+            client_id: id.into(),
+            window: Some(20),
+            in_flight: 20,
+            silent: Some(silent),
+            delivered: 20,
+            rate: None,
+        };
+        let members = vec![member("w\n1", STUCK), member("w2", STUCK / 2)];
+        let text = r"Group g (jobs/#): w\n1 holds 20 messages and has acknowledged nothing for 30 s.";
+        assert_eq!(after(|view| view.status.groups[0].members = members), [warning(text.into())]);
+    }
+
+    #[test]
+    fn only_recent_and_unasked_for_losses_count_and_the_worst_comes_first() {
+        let problems = after(|view| {
+            (view.status.counters.lost, view.long_ago.lost) = ([5; _], [5; _]);
+            view.status.counters.lost[Loss::Offline] += 9;
+            view.status.counters.lost[Loss::SlowReader] += 1;
+            (view.status.memory_used, view.status.memory_limit) = (80, 100);
+            (view.status.retained_bytes, view.status.retained_limit) = (95, 100);
+        });
+        let expected = [
+            critical("The room for retained messages is 95% full: 95 B of 100 B.".into()),
+            warning("Memory is 80% full: 80 B of 100 B.".into()),
+            warning("Dropped in the last 15 minutes: 1 message (slow reader).".into()),
+        ];
+        assert_eq!(problems, expected);
+    }
+}

@@ -1,0 +1,49 @@
+//! Figures as people say them.
+
+use std::time::Duration;
+
+/// In its two largest units.
+pub(super) fn duration(time: Duration) -> String {
+    match time.as_secs() {
+        seconds @ ..60 => format!("{seconds} s"),
+        seconds @ ..3600 => format!("{} min {} s", seconds / 60, seconds % 60),
+        seconds @ ..86_400 => format!("{} h {} min", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{} d {} h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}
+
+pub(super) fn bytes(count: u64) -> String {
+    match count.checked_ilog(1024).unwrap_or(0).min(4) {
+        0 => format!("{count} B"),
+        power => {
+            let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+            format!("{:.1} {unit}", count as f64 / 1024f64.powi(power as i32))
+        }
+    }
+}
+
+/// With its thousands set apart.
+pub(super) fn number(count: u64) -> String {
+    match count {
+        ..1000 => count.to_string(),
+        _ => format!("{},{:03}", number(count / 1000), count % 1000),
+    }
+}
+
+/// `noun` is in the singular, and takes an `s`.
+pub(super) fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn units_change_at_their_boundaries() {
+        let times = [59, 60, 3599, 3600, 90_000].map(|seconds| duration(Duration::from_secs(seconds)));
+        assert_eq!(times, ["59 s", "1 min 0 s", "59 min 59 s", "1 h 0 min", "1 d 1 h"]);
+        assert_eq!([0, 1023, 1536, u64::MAX].map(bytes), ["0 B", "1023 B", "1.5 KiB", "16777216.0 TiB"]);
+        assert_eq!([1, 1_002_003].map(|count| counted(count, "link")), ["1 link", "1,002,003 links"]);
+    }
+}
