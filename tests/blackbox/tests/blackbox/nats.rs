@@ -1,0 +1,164 @@
+//! The files in `examples/`, and an edge that bridges into a NATS JetStream cluster with two of them.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use hikyaku_blackbox::{
+    Broker, Client, Login, Port, Process, Program, Signal, Version, eventually, on_both, run,
+};
+use tempfile::TempDir;
+
+on_both!(
+    every_example_is_accepted,
+    #[ignore = "needs nats-server"]
+    nothing_is_lost_with_a_node_and_a_bad_topic_holds_nothing_up,
+);
+
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
+/// The ports of a node in the examples: for MQTT, for NATS clients and for the other nodes.
+const PORTS: [u16; 3] = [1883, 4222, 6222];
+const BATCH: usize = 10;
+const MOST_BATCHES: usize = 3000;
+
+fn every_example_is_accepted(program: Program) {
+    let broker = program.prepare("");
+    for name in ["edge", "hub", "nats/edge", "cloud/aws-iot-core", "cloud/azure-iot-hub"] {
+        let (code, output) =
+            run(&mut broker.command(&["--test-config", "-c", &format!("{EXAMPLES}/{name}.conf")]));
+        assert!(code == Some(0) && !output.contains("Warning"), "{name}: {output}");
+    }
+    let mut hub = program.prepare(&format!("acl_file {EXAMPLES}/hub.acl"));
+    hub.start();
+    let mut worker = hub.client("worker").user("worker", "").connect();
+    worker.subscribe("$share/ingest/sites/+/sensors/#", 1);
+    hub.client("site7").user("site7", "").connect().publish("sites/site7/sensors/1", "21.5", 1);
+    assert_eq!(worker.receive().text(), "21.5");
+}
+
+struct Cluster {
+    nodes: Vec<Process>,
+    ports: [[Port; 3]; 3],
+    folder: TempDir,
+}
+
+impl Cluster {
+    fn start() -> Self {
+        let ports = [(); 3].map(|()| PORTS.map(|_| Port::reserve()));
+        let mut cluster = Self { nodes: Vec::new(), ports, folder: TempDir::new().unwrap() };
+        for name in ["nats1", "nats2", "nats3"] {
+            let own = |line: &str| {
+                line.replace("nats1", if line.contains("routes") { "nats1" } else { name }) + "\n"
+            };
+            let text = cluster.on_loopback(&example("nats/node.conf").lines().map(own).collect::<String>());
+            fs::write(
+                cluster.folder.path().join(name),
+                text.replace("/var/lib/nats", &format!("{name}-store")),
+            )
+            .unwrap();
+            let mut server = Command::new("nats-server");
+            cluster.nodes.push(Process::spawn(server.args(["-c", name]).current_dir(cluster.folder.path())));
+        }
+        cluster.nodes.iter().for_each(|node| node.wait_for("Server is ready"));
+        eventually("an election", || {
+            cluster.nodes.iter().any(|node| node.output().contains("metadata leader"))
+        });
+        cluster
+    }
+
+    fn on_loopback(&self, text: &str) -> String {
+        let mut text = text.to_owned();
+        for (ports, node) in self.ports.iter().zip(1..) {
+            for (port, usual) in ports.iter().zip(PORTS) {
+                text = text.replace(&format!("nats{node}.example:{usual}"), &format!("127.0.0.1:{port}"));
+            }
+        }
+        assert!(!text.contains(".example"), "{text}");
+        text
+    }
+
+    fn address(&self, node: usize) -> String {
+        format!("127.0.0.1:{}", self.ports[node][0])
+    }
+
+    /// The persistent subscriber. A node hangs up on it while a stream has no leader.
+    fn reader(&self, node: usize) -> Client {
+        let login = Login::new(self.ports[node][0].number, "reader").version(Version::V311).persistent();
+        let mut reader = None;
+        eventually("the cluster to take a subscriber", || {
+            reader = login.try_connect().ok();
+            let is_subscribed =
+                |it: &mut Client| it.session_present || it.try_subscribe("sites/+/sensors/+", 1).is_ok();
+            reader.as_mut().is_some_and(is_subscribed)
+        });
+        reader.unwrap()
+    }
+}
+
+fn example(name: &str) -> String {
+    fs::read_to_string(format!("{EXAMPLES}/{name}")).unwrap()
+}
+
+/// A figure of the bridge, which the edge publishes every second.
+fn figure(edge: &Broker, name: &str) -> String {
+    let mut watcher = edge.client(&format!("watch-{name}")).connect();
+    watcher.subscribe(&format!("$SYS/broker/bridges/nats/{name}"), 0);
+    watcher.receive().text().into()
+}
+
+/// Sets a flag when dropped, so that a failed test stops its load too.
+struct Raise<'a>(&'a AtomicBool);
+
+impl Drop for Raise<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+fn nothing_is_lost_with_a_node_and_a_bad_topic_holds_nothing_up(program: Program) {
+    let mut cluster = Cluster::start();
+    cluster.reader(0).disconnect();
+    let lines = cluster.on_loopback(&example("nats/edge.conf"));
+    let edge = program.start(&format!("sys_interval 1\nconnection_messages false\n{lines}"));
+    let delivered = || figure(&edge, "delivered").parse::<usize>().unwrap();
+    let (acknowledged, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
+
+    let killed = thread::scope(|scope| {
+        let _stop = Raise(&is_over);
+        scope.spawn(|| {
+            let mut sensor = edge.client("sensor").connect();
+            for first in (0..MOST_BATCHES).map(|batch| batch * BATCH).take_while(|_| !is_over.load(Relaxed)) {
+                sensor.publish_all("sensors/1", &hikyaku_blackbox::numbers(first..first + BATCH));
+                acknowledged.store(first + BATCH, Relaxed);
+                thread::sleep(Duration::from_millis(50));
+            }
+        });
+        eventually("messages to flow", || delivered() >= 200);
+        let in_use = figure(&edge, "address");
+        let killed = (0..3).find(|&node| cluster.address(node) == in_use).unwrap();
+        cluster.nodes[killed].signal(Signal::KILL);
+        let so_far = acknowledged.load(Relaxed);
+        eventually("another node to take over", || delivered() >= so_far + 200);
+
+        edge.client("careless").connect().publish("sensors/v1.2", "has a dot", 1);
+        eventually("the bad topic to be found", || {
+            edge.log().contains("hung up on a PUBLISH of 'sensors/v1.2'")
+        });
+        edge.wait_for_log("'sensors/v1.2' for bridge nats is given up");
+        killed
+    });
+
+    let mut undertaker = edge.client("undertaker").connect();
+    undertaker.subscribe("$share/dead/$dead/#", 1);
+    assert_eq!(undertaker.receive().topic, "$dead/$bridge/nats/sensors/v1.2");
+    let mut missing = BTreeSet::from_iter(0..acknowledged.into_inner());
+    let (total, mut received, mut reader) = (missing.len(), 0, cluster.reader((killed + 1) % 3));
+    while !missing.is_empty() {
+        missing.remove(&reader.receive().text().parse().unwrap());
+        received += 1;
+    }
+    println!("{total} acknowledged, all received, {} repeats", received - total);
+}
