@@ -2,6 +2,7 @@
 //!
 //! Run it with `cargo bench -p hikyaku-blackbox --bench drain`. Both brokers have their default, synced store. The
 //! clock runs from the first message that a subscriber at the hub gets to the last, so it leaves out the dialling.
+//! `HIKYAKU` may give the absolute path of another binary to measure.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,8 @@ use hikyaku_blackbox::{Link, Program};
 const ROUND_TRIP: Duration = Duration::from_millis(100);
 
 fn main() {
-    let program = Program(env!("CARGO_BIN_EXE_blackbox-hikyaku"));
+    let built = env!("CARGO_BIN_EXE_blackbox-hikyaku");
+    let program = Program(std::env::var("HIKYAKU").map_or(built, |path| path.leak()));
     for (name, option, count) in
         [("default", "", 20_000), ("mqttv50", "bridge_protocol_version mqttv50", 200_000)]
     {

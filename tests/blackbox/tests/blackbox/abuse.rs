@@ -291,7 +291,7 @@ fn a_reconnect_storm(program: Program) {
     capped(program, |broker| {
         let storm = |thread: usize| {
             for number in 0..1_000 {
-                let id = if thread % 2 == 0 {
+                let id = if thread.is_multiple_of(2) {
                     format!("twin{}", number % 4)
                 } else {
                     format!("new{thread}-{number}")
