@@ -310,7 +310,10 @@ impl Persona {
     }
 
     pub fn auditor(site: usize) -> Self {
-        Self::listener(AUDITOR, site, &["#", "$SYS/broker/connection/+/state"])
+        let mut auditor = Self::listener(AUDITOR, site, &["#", "$SYS/broker/connection/+/state"]);
+        // A value may still change while it listens.
+        auditor.filters.iter_mut().for_each(|(_, options)| options.retain_as_published = true);
+        auditor
     }
 
     pub fn draw(number: usize, site: usize, plan: &Site, dice: &mut Dice) -> Self {

@@ -243,12 +243,9 @@ impl<'a> World<'a> {
     fn audit_retained(&mut self) {
         self.clients.extend((0..self.nodes.len()).map(|site| Client::new(Persona::auditor(site))));
         self.run_until(|world| {
-            world.audit_each(|node, status| {
-                let has_all = node.checker.audited_count() >= status.retained_messages;
-                has_all.then_some(()).ok_or("a retained message has not been sent".into())
-            })?;
+            world.audit_each(|node, status| node.checker.audit_retained(status))?;
             if world.env.phase == Phase::Open { world.bridges_say_they_are_up() } else { Ok(()) }
         });
-        self.nodes.iter_mut().for_each(|node| node.checker.audit_retained());
+        self.nodes.iter_mut().for_each(|node| node.checker.forget_auditor());
     }
 }

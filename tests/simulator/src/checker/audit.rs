@@ -143,18 +143,21 @@ impl Checker {
         self.retained.audited.get(topic).map(Vec::as_slice)
     }
 
-    pub fn audited_count(&self) -> usize {
-        self.retained.audited.len()
+    /// Fails until the auditor has been told all that is retained, and all of it is right.
+    pub fn audit_retained(&self, status: &Status) -> Result<(), String> {
+        if self.retained.audited.len() < status.retained_messages {
+            return Err("a retained message has not been sent".into());
+        }
+        for (topic, candidates) in &self.retained.candidates {
+            let found = self.audited(topic).and_then(|payload| letter::read(topic.as_bytes(), payload));
+            if candidates.iter().all(|(_, letter)| *letter != found) {
+                return Err(format!("{topic} retains {found:?}, which is none of {candidates:?}"));
+            }
+        }
+        Ok(())
     }
 
-    /// Checks what the auditor was told, and forgets it.
-    pub fn audit_retained(&mut self) {
-        let audited = std::mem::take(&mut self.retained.audited);
-        self.marks.count(Mark::RetainedAudited, audited.len() as u64);
-        for (topic, candidates) in &self.retained.candidates {
-            let found = audited.get(topic).and_then(|payload| letter::read(topic.as_bytes(), payload));
-            let is_right = candidates.iter().any(|(_, letter)| *letter == found);
-            assert!(is_right, "{topic} retains {found:?}, which is none of {candidates:?}");
-        }
+    pub fn forget_auditor(&mut self) {
+        self.marks.count(Mark::RetainedAudited, std::mem::take(&mut self.retained.audited).len() as u64);
     }
 }

@@ -93,7 +93,13 @@ impl Checker {
         }
     }
 
+    /// After a restart the clock may resume from an earlier time.
     pub fn set_time(&mut self, now: u64) {
+        if now < self.now {
+            self.sessions
+                .iter_mut()
+                .for_each(|session| session.ends = session.ends.saturating_sub(self.now - now));
+        }
         self.now = now;
     }
 
@@ -201,7 +207,7 @@ impl Checker {
     /// The broker is gone, and all its connections have been reported closed.
     pub fn went_down(&mut self, ending: Ending) {
         self.stamp += 1;
-        self.sessions.iter_mut().for_each(|session| session.interrupt(self.now));
+        self.sessions.iter_mut().for_each(Session::interrupt);
         self.ledger.restart(ending == Ending::Crashed);
         self.upset_all();
         self.suspicions.clear();

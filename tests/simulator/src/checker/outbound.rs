@@ -44,8 +44,7 @@ impl Checker {
     pub(super) fn deliver(&mut self, link: &mut Link, publish: Publish<'_>) {
         let (letter, packet_id) = (letter::read(publish.topic, publish.payload), publish.packet_id);
         let topic = self.local_name(link, text(publish.topic));
-        // An idle bridge may change its state just then.
-        if (publish.retain || letter.is_none()) && self.sessions[link.session].client_id == AUDITOR {
+        if publish.retain && self.sessions[link.session].client_id == AUDITOR {
             self.retained.audited.insert(topic.clone(), publish.payload.into());
         }
         let cargo = letter.map(|letter| self.identify(link, letter, &topic, publish));

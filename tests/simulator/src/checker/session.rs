@@ -122,9 +122,9 @@ impl Session {
         self.attempts.iter().all(|attempt| attempt.lifetime > 0)
     }
 
-    /// The broker goes down. Its clock may resume from an earlier time, which brings no session back.
-    pub fn interrupt(&mut self, now: u64) {
-        if self.ends <= now || self.attempts.iter().any(|attempt| attempt.number < self.current) {
+    /// The broker goes down. If the last login was not stored, the session's time ran from an earlier one.
+    pub fn interrupt(&mut self) {
+        if self.attempts.iter().any(|attempt| attempt.number < self.current) {
             self.ends = 0;
         }
     }
