@@ -340,7 +340,10 @@ fn each_message_is_done_once_while_members_of_different_sizes_come_and_go() {
                 1 | 2 => workers[random.usize(index..4)].vanish(),
                 3 if !workers[index].is_closed() => done.extend(workers[index].drain()),
                 4 => hub.hold_loads(),
-                5 => hub.release(),
+                5 => {
+                    hub.release();
+                    hub.wait(1);
+                }
                 _ => {
                     let size = [10, 200, 500][random.usize(..3)];
                     hub.publish_all(
@@ -353,7 +356,7 @@ fn each_message_is_done_once_while_members_of_different_sizes_come_and_go() {
         }
         hub.release();
         workers.iter().for_each(Peer::vanish);
-        done.extend(join(3).drain());
+        done.extend(join(3).drain_patiently());
         assert_eq!((sorted(done.numbers()), hub.status().queued_messages), (list(0..next), 0), "seed {seed}");
     }
 }

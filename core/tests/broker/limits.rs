@@ -166,3 +166,10 @@ fn a_keep_alive_past_the_limit_is_lowered_or_refused() {
     }
     assert_eq!(hub.refusal(hello("old").version(V311).keep_alive(21)), Reason::CLIENT_ID_INVALID);
 }
+
+#[test]
+fn a_packet_with_far_too_many_filters_closes_the_connection() {
+    let client = limited(|limits| limits.max_subscriptions = 2).client();
+    client.send_unsubscribe(&["t"; 1001]);
+    assert_eq!(client.goodbye(), Some(Reason::QUOTA_EXCEEDED));
+}

@@ -158,7 +158,8 @@ fn the_expiry_of_a_session_that_was_connected_starts_once() {
 
 #[test]
 fn a_backlog_of_ten_times_the_memory_waits_in_the_store() {
-    let places: [(fn(&mut Config), Reader); 3] = [
+    type Place = (fn(&mut Config), Reader);
+    let places: [Place; 3] = [
         (|_| {}, |hub| hub.resume("away")),
         (declare_jobs, |hub| hub.subscriber(JOBS, 1)),
         (|config| _ = bridge(config, &["jobs/# out 1"]), Hub::answer),

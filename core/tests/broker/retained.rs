@@ -112,7 +112,7 @@ fn a_large_set_arrives_whole_at_the_readers_pace_in_bounded_memory() {
         reader.send_subscribe(&[("#", qos)], &[]);
         assert!(hub.memory() < before + MIB);
         reader.unstall();
-        assert!(sorted(reader.drain().numbers()) == list(0..100_000));
+        assert!(sorted(reader.drain_patiently().numbers()) == list(0..100_000));
     }
 }
 

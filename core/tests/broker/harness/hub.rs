@@ -131,12 +131,7 @@ impl Hub {
     }
 
     pub fn wait(&self, seconds: u64) {
-        self.step(|world| {
-            let end = world.now + seconds * 1000;
-            while world.now < end {
-                world.tick(end);
-            }
-        });
+        self.step(|world| world.wait(seconds));
     }
 
     fn wait_until(&self, is_done: impl Fn(&Node) -> bool) {

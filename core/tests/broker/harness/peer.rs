@@ -295,8 +295,28 @@ impl Peer {
         self.send(nack(if message.qos == 1 { PubAck } else { PubRec }, message.id, reason));
     }
 
+    /// Drains what the broker spreads over time, until a second brings nothing.
+    pub fn drain_patiently(&self) -> Vec<Msg> {
+        let mut all = self.answer_all();
+        loop {
+            self.world.borrow_mut().wait(1);
+            let more = self.answer_all();
+            if more.is_empty() {
+                self.settle();
+                return all;
+            }
+            all.extend(more);
+        }
+    }
+
     /// Answers everything until nothing more comes, and gives the messages.
     pub fn drain(&self) -> Vec<Msg> {
+        let all = self.answer_all();
+        self.settle();
+        all
+    }
+
+    fn answer_all(&self) -> Vec<Msg> {
         let mut all = Vec::new();
         loop {
             let mut answers = self.pick(|packet| match packet {
@@ -316,7 +336,6 @@ impl Peer {
                 all.push(message);
             }
             if answers.is_empty() {
-                self.settle();
                 return all;
             }
             answers.into_iter().for_each(|answer| self.write(answer));

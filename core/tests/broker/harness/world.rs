@@ -213,6 +213,13 @@ impl World {
         panic!("the brokers never fall quiet");
     }
 
+    pub fn wait(&mut self, seconds: u64) {
+        let end = self.now + seconds * 1000;
+        while self.now < end {
+            self.tick(end);
+        }
+    }
+
     /// Moves the clock to the next deadline, but not past `limit`.
     pub fn tick(&mut self, limit: u64) {
         (0..self.nodes.len()).for_each(|node| self.sync(node));
