@@ -79,10 +79,12 @@ impl Broker {
         let session_promise = &mut self.sessions[session].promise;
         *session_promise = promise.max(*session_promise);
         self.connections[id].send(id, &mut self.cx, Packet::ConnAck(connack), *session_promise);
+        let is_greeted = self.connections[id].outbox.len() > 0;
         self.go_online(session, id);
-        if self.connections[id].outbox.len() == 0 {
-            // Not even a DISCONNECT may come before the CONNACK [MQTT-3.14.0-1].
+        if !is_greeted {
+            // Nothing may come before the CONNACK [MQTT-3.2.0-1].
             self.end_connection(id, Ending::Lost(Some("there is no room for its CONNACK")));
+            self.close(id);
             return Ok(());
         }
         let next = self.watch_client(id, session)?;
