@@ -222,7 +222,7 @@ impl Client {
         } else if line.subscribed > 0 && self.whim(env) {
             self.request(line, env.dice.below(line.subscribed), env.dice.one_in(2));
         }
-        if env.phase == Phase::Storm && env.dice.one_in(self.persona.publish_odds) {
+        if env.phase == Phase::Storm && !env.is_lull && env.dice.one_in(self.persona.publish_odds) {
             for _ in 0..env.dice.pick(&[1, 1, 1, 5]).min(self.persona.window - self.outbox.len()) {
                 self.compose(env);
             }

@@ -24,6 +24,8 @@ pub struct Env {
     /// Virtual milliseconds since the start.
     pub now: u64,
     pub phase: Phase,
+    /// Whether publishers rest. Faults then meet a broker that has no cause to sync.
+    pub is_lull: bool,
     pub dice: Dice,
     pub network: Network,
     pub marks: Marks,
@@ -41,6 +43,7 @@ impl Env {
         Self {
             now: 0,
             phase: Phase::Storm,
+            is_lull: false,
             network: Network::default(),
             marks: Marks::default(),
             retain_odds: dice.pick(&[0, 4, 20]),

@@ -77,6 +77,11 @@ impl<'a> World<'a> {
         self.enter(Phase::Calm);
         self.nodes.iter_mut().for_each(|node| node.mend_disk(self.env));
         self.clients.iter_mut().for_each(Client::resubscribe);
+        if self.env.dice.one_in(3) {
+            // A stop while queues drain must repeat nothing.
+            (0..self.env.dice.below(30)).for_each(|_| self.step(20));
+            self.nodes.iter_mut().filter(|node| node.site.stored).for_each(|node| node.stop(self.env));
+        }
         self.run_until(Self::debts_are_settled);
 
         self.enter(Phase::Open);
@@ -118,6 +123,7 @@ impl<'a> World<'a> {
         let faults = FAULTS
             .map(|(fault, rarity, odds)| (fault, dice.maybe(rarity, &[odds / 3, odds, odds]).unwrap_or(0)));
         for _ in 0..dice.within(200..=900) {
+            self.env.is_lull ^= self.env.dice.one_in(if self.env.is_lull { 30 } else { 120 });
             for (fault, odds) in faults {
                 if self.env.dice.one_in(odds) {
                     self.strike(fault);
