@@ -42,6 +42,8 @@ struct Checkpoint {
     /// The next queue to spill, until all have been.
     next_queue: Option<u64>,
     table: Option<Draft>,
+    /// How many it has taken.
+    steps: u64,
 }
 
 pub struct Sweep {
@@ -86,7 +88,11 @@ impl Store {
     /// Whether new batches should wait for a few steps, because they come faster than a checkpoint can
     /// take them out of memory.
     pub fn is_behind(&self) -> bool {
-        self.upkeep.checkpoint.is_some() && self.memory_held() >= self.options.journal_bytes * 3 / 2
+        self.upkeep.checkpoint.as_ref().is_some_and(|checkpoint| {
+            // At twice the new journal's pace, the old one leaves memory before the new one fills it.
+            checkpoint.steps * self.options.step_bytes() < 2 * self.journal.len()
+                || self.memory_held() >= self.options.journal_bytes * 3 / 2
+        })
     }
 
     fn memory_held(&self) -> u64 {
@@ -104,7 +110,8 @@ impl Store {
         self.queues.begin_epoch();
         let rows = vec![rows(std::mem::take(&mut self.changed))];
         let journal = self.journal.end_file();
-        self.upkeep.checkpoint = Some(Checkpoint { journal, rows, next_queue: Some(0), table: None });
+        self.upkeep.checkpoint =
+            Some(Checkpoint { journal, rows, next_queue: Some(0), table: None, steps: 0 });
     }
 
     fn step_checkpoint(&mut self) -> io::Result<bool> {
@@ -127,6 +134,7 @@ impl Store {
 
     /// Says whether it is finished.
     fn advance_checkpoint(&mut self, checkpoint: &mut Checkpoint) -> io::Result<bool> {
+        checkpoint.steps += 1;
         if let Some(queue) = checkpoint.next_queue {
             checkpoint.next_queue = self.spill_old_items(queue)?;
             if checkpoint.next_queue.is_none() {

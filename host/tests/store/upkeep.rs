@@ -123,3 +123,16 @@ fn the_clock_goes_on_across_starts_that_store_nothing() {
         assert_eq!(contents(&mut rig.store).unwrap(), rig.model);
     }
 }
+
+#[test]
+fn a_checkpoint_keeps_pace_with_batches_larger_than_its_steps() {
+    static MESSAGES: [[u8; 1_000]; 2] = [[1; 1_000], [2; 1_000]];
+    let mut rig = Rig::new(JOURNAL);
+    for start in (0..2_000).step_by(8) {
+        rig.apply((start..start + 8).map(|position| push(1, position, &MESSAGES[position as usize % 2])));
+        rig.store.sync().unwrap();
+        let steps = (1..).find(|_| !(rig.store.step() && rig.store.is_behind())).unwrap();
+        assert!(steps <= 6, "{steps} steps in a row");
+        assert!(total(rig.sizes(".journal")) < 2 * JOURNAL);
+    }
+}
