@@ -61,8 +61,16 @@ impl<K: Ord + Copy, V: Copy> Few<K, V> {
         Some(old)
     }
 
-    #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = (K, V)> {
+    /// Quicker than [`iter`](Self::iter), as it chooses between the forms once.
+    #[inline(always)]
+    pub fn for_each(&self, mut visit: impl FnMut(K, V)) {
+        match self {
+            Self::One(key, value) => visit(*key, *value),
+            Self::Many(map) => map.iter().for_each(|(key, value)| visit(*key, *value)),
+        }
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (K, V)> {
         let (one, many) = match self {
             Self::One(key, value) => (Some((*key, *value)), None),
             Self::Many(map) => (None, Some(map.iter().map(|(key, value)| (*key, *value)))),

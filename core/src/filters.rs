@@ -28,7 +28,7 @@ pub(crate) struct Terms {
 
 #[derive(Default)]
 struct Node {
-    /// `None` for the root, and for a filter with no wildcard.
+    /// `None` for a root, and for a filter with no wildcard.
     parent: Option<FilterId>,
     name: Box<[u8]>,
     plus: Option<FilterId>,
@@ -42,8 +42,9 @@ const NODE_COST: usize = size_of::<Node>() * 3 / 2 + 32;
 
 pub(crate) struct Filters {
     nodes: Slab<FilterId, Node>,
-    root: FilterId,
-    /// Every node but the root, by parent and name.
+    /// The second is for what starts with `$`, which no wildcard in the first level matches [MQTT-4.7.2-1].
+    roots: [FilterId; 2],
+    /// Every node but the roots, by parent and name.
     table: HashTable<FilterId>,
     hasher: TextHasher,
     /// Branches that a search has yet to follow, each with the length of the topic that is left.
@@ -59,8 +60,8 @@ fn hash(hasher: &TextHasher, parent: Option<FilterId>, name: &[u8]) -> u64 {
 impl Filters {
     pub fn new(hasher: TextHasher) -> Self {
         let mut nodes = Slab::default();
-        let root = nodes.insert(Node::default());
-        Self { nodes, root, table: HashTable::new(), hasher, branches: Vec::new(), bytes: 0 }
+        let roots = [(); 2].map(|()| nodes.insert(Node::default()));
+        Self { nodes, roots, table: HashTable::new(), hasher, branches: Vec::new(), bytes: 0 }
     }
 
     /// The most that adding a filter can cost.
@@ -73,6 +74,11 @@ impl Filters {
     }
 
     #[inline]
+    fn root(&self, text: &[u8]) -> FilterId {
+        self.roots[usize::from(text.starts_with(b"$"))]
+    }
+
+    #[inline(always)]
     fn child(&self, parent: Option<FilterId>, name: &[u8]) -> Option<FilterId> {
         let is_it = |id: &FilterId| {
             self.nodes.get(*id).is_some_and(|node| node.parent == parent && *node.name == *name)
@@ -84,7 +90,7 @@ impl Filters {
         if !has_wildcard(filter) {
             return self.child(None, filter);
         }
-        levels(filter).try_fold(self.root, |parent, level| self.child(Some(parent), level))
+        levels(filter).try_fold(self.root(filter), |parent, level| self.child(Some(parent), level))
     }
 
     fn child_or_new(&mut self, budget: &mut Budget, parent: Option<FilterId>, name: &[u8]) -> FilterId {
@@ -110,7 +116,8 @@ impl Filters {
     /// Adds a subscriber, or changes its terms.
     pub fn insert(&mut self, budget: &mut Budget, filter: &[u8], owner: Owner, terms: Terms) -> FilterId {
         let id = if has_wildcard(filter) {
-            levels(filter).fold(self.root, |parent, level| self.child_or_new(budget, Some(parent), level))
+            levels(filter)
+                .fold(self.root(filter), |parent, level| self.child_or_new(budget, Some(parent), level))
         } else {
             self.child_or_new(budget, None, filter)
         };
@@ -123,7 +130,7 @@ impl Filters {
         let is_bare = |node: &Node| {
             node.subscribers.is_empty() && node.literal_children == 0 && node.plus.or(node.hash).is_none()
         };
-        while id != self.root
+        while !self.roots.contains(&id)
             && is_bare(&self.nodes[id])
             && let Some(Node { parent, name, .. }) = self.nodes.remove(id)
         {
@@ -150,8 +157,9 @@ impl Filters {
 
     /// The filter that a node stands for.
     pub fn text(&self, id: FilterId) -> Vec<u8> {
-        let path =
-            core::iter::successors(Some(id), |&id| self.nodes[id].parent.filter(|&up| up != self.root));
+        let path = core::iter::successors(Some(id), |&id| {
+            self.nodes[id].parent.filter(|up| !self.roots.contains(up))
+        });
         let mut names: Vec<&[u8]> = path.map(|id| &*self.nodes[id].name).collect();
         names.reverse();
         names.join(&b'/')
@@ -160,27 +168,31 @@ impl Filters {
     /// Appends the filters that match a topic name.
     #[inline]
     pub fn matching(&mut self, topic: &[u8], found: &mut Vec<FilterId>) {
-        found.extend(self.child(None, topic));
-        let (mut id, mut rest) = (self.root, Some(topic));
-        let mut is_visible = !topic.starts_with(b"$"); // [MQTT-4.7.2-1]
+        if let Some(exact) = self.child(None, topic) {
+            found.push(exact);
+        }
+        let (mut id, mut rest) = (self.root(topic), Some(topic));
         loop {
             let node = &self.nodes[id];
-            found.extend(node.hash.filter(|_| is_visible));
-            let plus = node.plus.filter(|_| is_visible);
+            if let Some(hash) = node.hash {
+                found.push(hash);
+            }
             let mut next = None;
             match rest {
-                None => found.extend(Some(id).filter(|_| !node.subscribers.is_empty())),
-                Some(text) if plus.is_some() || node.literal_children > 0 => {
+                None if !node.subscribers.is_empty() => found.push(id),
+                Some(text) if node.plus.is_some() || node.literal_children > 0 => {
                     let (level, after) = split_level(text);
-                    let literal = (node.literal_children > 0).then(|| self.child(Some(id), level)).flatten();
+                    let literal = if node.literal_children > 0 { self.child(Some(id), level) } else { None };
                     let after = after.map(<[u8]>::len);
-                    self.branches.extend(literal.and(plus).map(|plus| (plus, after)));
-                    next = literal.or(plus).map(|child| (child, after));
+                    if let (Some(_), Some(plus)) = (literal, node.plus) {
+                        self.branches.push((plus, after));
+                    }
+                    next = literal.or(node.plus).map(|child| (child, after));
                 }
-                Some(_) => {}
+                _ => {}
             }
             let Some((child, left)) = next.or_else(|| self.branches.pop()) else { return };
-            (id, rest, is_visible) = (child, left.map(|left| &topic[topic.len() - left..]), true);
+            (id, rest) = (child, left.map(|left| &topic[topic.len() - left..]));
         }
     }
 }

@@ -80,6 +80,7 @@ const HAS_LISTENER: u8 = 32;
 
 impl<'a> Message<'a> {
     /// The length of [`encode`](Self::encode)'s result, which is what queue limits count.
+    #[inline]
     pub fn encoded_len(&self) -> usize {
         HEADER_LEN + self.parts().iter().map(|part| part.len()).sum::<usize>()
     }
@@ -91,6 +92,7 @@ impl<'a> Message<'a> {
 
     /// The form in which it waits, both in memory and in the store: a little-endian header, then the
     /// topic, client identifier, user name, properties and payload. The first three fit 16-bit lengths.
+    #[inline]
     pub fn encode(&self) -> Vec<u8> {
         let parts @ [topic, client_id, username, properties, _] = self.parts();
         let listener = self.origin.listener.unwrap_or_default();
@@ -111,7 +113,11 @@ impl<'a> Message<'a> {
             | flag(self.origin.listener.is_some(), HAS_LISTENER);
         let mut out = Vec::with_capacity(self.encoded_len());
         out.extend_from_slice(&header);
-        parts.iter().filter(|part| !part.is_empty()).for_each(|part| out.extend_from_slice(part));
+        for part in parts {
+            if !part.is_empty() {
+                out.extend_from_slice(part);
+            }
+        }
         out
     }
 
@@ -160,6 +166,7 @@ impl<'a> Message<'a> {
 pub(crate) struct Kept(Bytes);
 
 impl Kept {
+    #[inline]
     pub fn new(message: &Message<'_>) -> Self {
         Self(message.encode().into())
     }

@@ -27,7 +27,7 @@ impl Broker {
     }
 
     /// `None` for a client's session.
-    #[inline]
+    #[inline(always)]
     fn when_full(&self, owner: Owner) -> Option<WhenFull> {
         match owner {
             Owner::Session(id) => {

@@ -37,7 +37,7 @@ impl Broker {
                 self.wake_lazy_bridge(bridge);
             }
         }
-        if is_online {
+        if is_online || bridge.is_some() {
             self.load_tail(owner);
         }
     }
@@ -92,7 +92,7 @@ impl Broker {
     #[inline]
     fn send_queued(&mut self, id: SessionId) {
         let owner = Owner::Session(id);
-        while let Some(mut receiver) = receiver!(self, id) {
+        while let Some(receiver) = receiver!(self, id) {
             let Some(traffic) = receiver.session.traffic.as_deref() else { return };
             if traffic.walks.front().is_some_and(|walk| walk.is_next(&traffic.queue)) {
                 if self.walk(id) {
@@ -110,18 +110,32 @@ impl Broker {
                 self.lose(owner, entry, Loss::Expired); // [MQTT-3.3.2-5]
                 continue;
             }
-            let label = entry.label;
-            match receiver.launch(entry, label, None) {
-                Ok(None) => {}
-                Ok(Some(entry)) => self.settle(owner, entry),
-                Err((entry, Skip::NoMemory)) => {
-                    let (queue, cx) = self.queue(owner);
-                    queue.unpop(&mut cx.ledger.budget, entry);
-                    return self.wait_for_memory(owner);
-                }
-                Err((entry, skip)) => self.cannot_send(owner, entry, skip),
+            if !self.send_entry(id, entry) {
+                return;
             }
         }
+    }
+
+    /// Sends an entry of a session's own. Returns false if it had to go back to the front of the queue.
+    #[inline]
+    pub(super) fn send_entry(&mut self, id: SessionId, entry: Entry) -> bool {
+        let (owner, label) = (Owner::Session(id), entry.label);
+        let outcome = match receiver!(self, id) {
+            Some(mut receiver) => receiver.launch(entry, label, None),
+            None => Err((entry, Skip::NoMemory)),
+        };
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(entry)) => self.settle(owner, entry),
+            Err((entry, Skip::NoMemory)) => {
+                let (queue, cx) = self.queue(owner);
+                queue.unpop(&mut cx.ledger.budget, entry);
+                self.wait_for_memory(owner);
+                return false;
+            }
+            Err((entry, skip)) => self.cannot_send(owner, entry, skip),
+        }
+        true
     }
 
     /// Gives up an entry that this receiver may not or cannot have. Groups and bridges keep it as a dead letter.

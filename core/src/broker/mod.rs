@@ -329,13 +329,14 @@ impl Broker {
 
     /// Finishes what a step has set off. Nothing below this calls back into it, so no step finds the
     /// broker half changed, and the stack stays shallow.
-    #[inline]
+    #[inline(always)]
     fn work(&mut self) {
         while !self.cx.awake.is_empty() || !self.cx.doomed.is_empty() {
             self.work_once();
         }
     }
 
+    #[inline(never)]
     fn work_once(&mut self) {
         if let Some((id, violation)) = self.cx.doomed.pop_front() {
             return self.end_connection(id, Ending::Ours(violation));
@@ -387,7 +388,7 @@ impl Broker {
     }
 
     /// An owner's queue, with what it draws on.
-    #[inline]
+    #[inline(always)]
     fn queue(&mut self, owner: Owner) -> (&mut Queue, &mut Context) {
         let queue = match owner {
             Owner::Session(id) => &mut self.sessions[id].traffic(&mut self.cx).queue,

@@ -97,27 +97,27 @@ impl Broker {
         self.filters.matching(message.topic, &mut self.scratch.filters);
         let (config, mut has_single_copies) = (&self.cx.config, false);
         for &filter in &self.scratch.filters {
-            for (owner, terms) in self.filters.subscribers(filter).iter() {
+            self.filters.subscribers(filter).for_each(|owner, terms| {
                 let label = match owner {
                     Owner::Group(group) if self.group_takes(group, message.topic) => {
                         Label { qos: message.qos, retain: message.retain, tag: 0 }
                     }
-                    Owner::Group(_) => continue,
-                    Owner::Session(id) if terms.options.no_local && source.session == Some(id) => continue, // [MQTT-3.8.3-3]
+                    Owner::Group(_) => return,
+                    Owner::Session(id) if terms.options.no_local && source.session == Some(id) => return, // [MQTT-3.8.3-3]
                     Owner::Session(id) => {
                         let (session, label) =
                             (&self.sessions[id], label(config, terms, message.qos, message.retain));
                         // QoS 0 for a client is checked once only, as it is written or queued.
                         let is_checked_later = label.qos == QoS::AtMostOnce && session.bridge.is_none();
                         if !is_checked_later && !session.identity.may_read(config, message.topic) {
-                            continue;
+                            return;
                         }
                         has_single_copies |= self.takes_single_copies(id);
                         label
                     }
                 };
                 targets.push(Target { owner, label });
-            }
+            });
         }
         if has_single_copies {
             self.merge_targets(message, targets);
@@ -212,10 +212,29 @@ impl Broker {
         let size = self.size_of(parcel);
         let Some(placement) = self.make_place(owner, size, is_admitted) else { return Promise::NONE };
         let kept = self.keep(parcel);
+        let goes_at_once = placement == Placement::Head && self.is_keeping_up(owner, label.qos);
         let (queue, cx) = self.queue(owner);
-        let promise = queue.push(&mut cx.ledger, kept, label, placement);
-        self.wake(owner);
+        if !goes_at_once {
+            let promise = queue.push(&mut cx.ledger, kept, label, placement);
+            self.wake(owner);
+            return promise;
+        }
+        let (entry, promise) = queue.admit(&mut cx.ledger, kept, label, placement);
+        match owner {
+            Owner::Session(id) => _ = self.send_entry(id, entry),
+            Owner::Group(id) => self.give_in_turn(id, entry),
+        }
         promise
+    }
+
+    /// Whether a new entry would be popped as soon as it was pushed, so that both can be left out.
+    #[inline]
+    fn is_keeping_up(&mut self, owner: Owner, qos: QoS) -> bool {
+        match owner {
+            Owner::Session(id) => receiver!(self, id)
+                .is_some_and(|it| it.bridge.is_none() && !it.session.has_work() && it.has_room(qos)),
+            Owner::Group(id) => self.groups[id].is_keeping_up(),
+        }
     }
 
     /// QoS 0: straight into the connection's buffer if nothing is ahead of it, else into memory.

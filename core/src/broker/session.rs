@@ -90,13 +90,14 @@ impl Session {
         size_of::<Self>() * 5 / 4 + 12 * size_of::<usize>() + identity.text_len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn traffic(&mut self, cx: &mut Context) -> &mut Traffic {
-        self.traffic.get_or_insert_with(|| {
-            cx.ledger.budget.charge(size_of::<Traffic>());
-            let queue = Queue::new(self.number, self.is_durable, self.bridge.is_none());
-            Box::new(Traffic { queue, ..Traffic::default() })
-        })
+        match &mut self.traffic {
+            Some(traffic) => traffic,
+            none => {
+                none.insert(Traffic::new(cx, Queue::new(self.number, self.is_durable, self.bridge.is_none())))
+            }
+        }
     }
 
     /// Whether it could use room in its window or its outbox.
@@ -142,6 +143,12 @@ impl Session {
 }
 
 impl Traffic {
+    #[cold]
+    fn new(cx: &mut Context, queue: Queue) -> Box<Self> {
+        cx.ledger.budget.charge(size_of::<Self>());
+        Box::new(Self { queue, ..Self::default() })
+    }
+
     /// Identifiers nearly always rise, and are released oldest first.
     #[inline]
     pub fn has_received(&self, packet_id: u16) -> bool {

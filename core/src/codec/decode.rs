@@ -37,7 +37,7 @@ impl Frame {
     }
 
     /// Decodes a PUBLISH, which is most of the traffic, without building a [`Packet`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(self, packet: &[u8], version: Version) -> Option<Result<Publish<'_>, Violation>> {
         (self.first >> 4 == 3).then(|| publish(self.first, self.body(packet), version))
     }
@@ -109,7 +109,7 @@ fn ack_kind(first: u8) -> Option<AckKind> {
         .find(|&kind| kind as u8 == first)
 }
 
-#[inline]
+#[inline(always)]
 fn properties<'a>(body: &mut Reader<'a>, version: Version, place: u16) -> Result<Properties<'a>, Violation> {
     if version == Version::V5 { Properties::read(body, place) } else { Ok(Properties::default()) }
 }
@@ -127,7 +127,7 @@ fn outcome<'a>(
     Ok((reason, if body.0.is_empty() { Properties::default() } else { Properties::read(body, place)? }))
 }
 
-#[inline]
+#[inline(always)]
 fn publish(first: u8, mut body: Reader<'_>, version: Version) -> Result<Publish<'_>, Violation> {
     let qos = QoS::from_level(first >> 1 & 3).ok_or(Violation::malformed("QoS 3"))?; // [MQTT-3.3.1-4]
     let dup = first & 8 != 0;

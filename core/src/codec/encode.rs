@@ -42,7 +42,7 @@ impl PublishHeader<'_> {
         1 + varint_len(body) + body
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let append = |out: &mut Vec<u8>, [first, second]: [&[u8]; 2]| {
             if !first.is_empty() {
@@ -52,9 +52,16 @@ impl PublishHeader<'_> {
                 out.extend_from_slice(second);
             }
         };
-        out.push(0x30 | u8::from(self.dup) << 3 | (self.qos as u8) << 1 | u8::from(self.retain));
-        put_varint(out, self.body_len());
-        out.extend((self.topic_len() as u16).to_be_bytes());
+        let first = 0x30 | u8::from(self.dup) << 3 | (self.qos as u8) << 1 | u8::from(self.retain);
+        let [high, low] = (self.topic_len() as u16).to_be_bytes();
+        match self.body_len() {
+            short @ ..0x80 => out.extend_from_slice(&[first, short as u8, high, low]),
+            long => {
+                out.push(first);
+                put_varint(out, long);
+                out.extend_from_slice(&[high, low]);
+            }
+        }
         append(out, self.topic);
         if self.qos > QoS::AtMostOnce {
             out.extend(self.packet_id.to_be_bytes());

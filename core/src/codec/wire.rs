@@ -10,20 +10,24 @@ const TRUNCATED: Violation = Violation::malformed("a field runs past the end of 
 pub(super) struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
+    #[inline]
     pub fn take(&mut self, len: usize) -> Result<&'a [u8], Violation> {
         self.0.split_off(..len).ok_or(TRUNCATED)
     }
 
+    #[inline]
     fn array<const N: usize>(&mut self) -> Result<[u8; N], Violation> {
         let (head, rest) = self.0.split_first_chunk().ok_or(TRUNCATED)?;
         self.0 = rest;
         Ok(*head)
     }
 
+    #[inline]
     pub fn byte(&mut self) -> Result<u8, Violation> {
         self.array().map(u8::from_be_bytes)
     }
 
+    #[inline]
     pub fn short(&mut self) -> Result<u16, Violation> {
         self.array().map(u16::from_be_bytes)
     }
@@ -32,12 +36,14 @@ impl<'a> Reader<'a> {
         self.array().map(u32::from_be_bytes)
     }
 
+    #[inline]
     pub fn varint(&mut self) -> Result<u32, Violation> {
         let (value, len) = varint(self.0)?.ok_or(TRUNCATED)?;
         self.0 = &self.0[len..];
         Ok(value)
     }
 
+    #[inline]
     pub fn binary(&mut self) -> Result<&'a [u8], Violation> {
         let len = self.short()?;
         self.take(len.into())
@@ -50,20 +56,17 @@ impl<'a> Reader<'a> {
     }
 
     /// A topic name, which may be empty.
-    #[inline]
+    #[inline(always)]
     pub fn topic(&mut self) -> Result<&'a [u8], Violation> {
         let mut again = *self;
         let topic = self.binary()?;
-        // Nearly every topic is settled by this one pass, which has no branch.
-        let is_unusual = |byte: u8| (byte as i8 <= 0) | (byte == b'+') | (byte == b'#');
-        if topic.iter().fold(false, |found, &byte| found | is_unusual(byte))
-            && again.text()?.contains(['+', '#'])
-        {
+        if !is_plain(topic) && again.text()?.contains(['+', '#']) {
             return Err(Violation::new(super::Reason::TOPIC_INVALID, "a wildcard")); // [MQTT-3.3.2-2]
         }
         Ok(topic)
     }
 
+    #[inline]
     pub fn packet_id(&mut self) -> Result<u16, Violation> {
         // [MQTT-2.2.1-3]
         Some(self.short()?).filter(|&id| id != 0).ok_or(Violation::protocol("packet identifier 0"))
@@ -74,9 +77,24 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// Whether a topic is ASCII with no null and no wildcard, as nearly all are. Blocks of a fixed size
+/// compile to a few vector instructions.
+#[inline]
+fn is_plain(topic: &[u8]) -> bool {
+    let is_unusual = |byte: u8| (byte as i8 <= 0) | (byte == b'+') | (byte == b'#');
+    let is_plain = |bytes: &[u8]| !bytes.iter().fold(false, |found, &byte| found | is_unusual(byte));
+    match topic.last_chunk::<16>() {
+        Some(last) => is_plain(last) && topic.as_chunks::<16>().0.iter().all(|block| is_plain(block)),
+        None => is_plain(topic),
+    }
+}
+
 /// A Variable Byte Integer and its length, or `None` if more bytes are needed.
 #[inline]
 pub(super) fn varint(bytes: &[u8]) -> Result<Option<(u32, usize)>, Violation> {
+    if let Some(&short @ ..0x80) = bytes.first() {
+        return Ok(Some((short.into(), 1)));
+    }
     let mut value = 0;
     for (index, &byte) in bytes.iter().take(4).enumerate() {
         value |= u32::from(byte & 0x7F) << (7 * index);
@@ -87,6 +105,7 @@ pub(super) fn varint(bytes: &[u8]) -> Result<Option<(u32, usize)>, Violation> {
     if bytes.len() < 4 { Ok(None) } else { Err(Violation::malformed("a length of more than four bytes")) }
 }
 
+#[inline]
 pub(super) fn varint_len(value: usize) -> usize {
     1 + usize::from(value >= 1 << 7) + usize::from(value >= 1 << 14) + usize::from(value >= 1 << 21)
 }

@@ -5,11 +5,11 @@ use core::ops::Bound::{Excluded, Unbounded};
 
 use super::Group;
 use crate::broker::dead_letter::Epitaph;
-use crate::broker::receiver::Skip;
+use crate::broker::receiver::{Share, Skip};
 use crate::broker::route::{self, Parcel};
 use crate::broker::{Broker, GroupId, Owner, SessionId};
 use crate::codec::{QoS, Reason, Violation};
-use crate::config::Strategy;
+use crate::config::{Strategy, WhenFull};
 use crate::hash::TextHasher;
 use crate::queue::Entry;
 use crate::status::Loss;
@@ -24,14 +24,24 @@ enum Miss {
     Unfit,
 }
 
-/// Each member once, from the one after `last`.
-fn in_turn(members: &BTreeSet<SessionId>, last: Option<SessionId>) -> impl Iterator<Item = SessionId> {
-    let later = members.range((last.map_or(Unbounded, Excluded), Unbounded));
-    let earlier = last.into_iter().flat_map(|last| members.range(..=last));
-    later.chain(earlier).copied()
+/// The member whose turn follows that of `last`.
+#[inline]
+fn next_in_turn(members: &BTreeSet<SessionId>, last: Option<SessionId>) -> Option<SessionId> {
+    last.and_then(|last| members.range((Excluded(last), Unbounded)).next())
+        .or_else(|| members.first())
+        .copied()
 }
 
 impl Group {
+    /// Whether it goes in turn, has nothing waiting, and has a member that may have room.
+    #[inline]
+    pub fn is_keeping_up(&self) -> bool {
+        self.settings.strategy == Strategy::RoundRobin
+            && self.settings.queue_full == WhenFull::Refuse
+            && self.queue.is_drained()
+            && !self.ready.is_empty()
+    }
+
     #[inline]
     fn label(&self, config: &Config, member: SessionId, qos: QoS, retain: bool) -> Label {
         route::label(config, self.members[&member].terms, qos, retain)
@@ -87,10 +97,10 @@ impl Broker {
     }
 
     #[inline]
-    fn give_in_turn(&mut self, id: GroupId, mut entry: Entry) {
+    pub(in crate::broker) fn give_in_turn(&mut self, id: GroupId, mut entry: Entry) {
         let mut last = self.groups[id].last;
         for _ in 0..self.groups[id].ready.len() {
-            let Some(member) = in_turn(&self.groups[id].ready, last).next() else { break };
+            let Some(member) = next_in_turn(&self.groups[id].ready, last) else { break };
             last = Some(member);
             match self.give(id, member, entry) {
                 Ok(()) => return self.groups[id].last = last,
@@ -135,7 +145,7 @@ impl Broker {
     ) -> Option<SessionId> {
         let mut last = self.groups[id].last;
         for _ in 0..self.groups[id].online.len() {
-            last = in_turn(&self.groups[id].online, last).next();
+            last = next_in_turn(&self.groups[id].online, last);
             if is_able(self, last?) && self.is_fit(id, last?, message, like) {
                 return last;
             }
@@ -163,16 +173,23 @@ impl Broker {
     #[inline]
     fn give(&mut self, id: GroupId, member: SessionId, entry: Entry) -> Result<(), (Entry, Miss)> {
         let group = &mut self.groups[id];
-        let label = group.label(&self.cx.config, member, entry.label.qos, entry.label.retain);
+        let Some(membership) = group.members.get_mut(&member) else { return Err((entry, Miss::Unfit)) };
+        let label = route::label(&self.cx.config, membership.terms, entry.label.qos, entry.label.retain);
+        let share = Share {
+            group: id,
+            queue: group.queue.id(),
+            name: &group.name,
+            is_durable: group.queue.is_durable(),
+        };
         let outcome = match receiver!(self, member).filter(|receiver| receiver.has_room(label.qos)) {
-            Some(mut receiver) => receiver
-                .launch(entry, label, Some(group.share(id)))
-                .map_err(|(entry, skip)| (entry, Some(skip))),
+            Some(mut receiver) => {
+                receiver.launch(entry, label, Some(share)).map_err(|(entry, skip)| (entry, Some(skip)))
+            }
             None => Err((entry, None)),
         };
         match outcome {
             Ok(sent) => {
-                group.count_delivery(member);
+                (membership.delivered, group.delivered) = (membership.delivered + 1, group.delivered + 1);
                 sent.into_iter().for_each(|entry| group.queue.settle(&mut self.cx.ledger, entry));
                 self.expect_progress(id, member);
                 Ok(())

@@ -12,7 +12,6 @@ use foldhash::fast::FixedState;
 use hashbrown::HashMap;
 
 use super::dead_letter::{self, Epitaph};
-use super::receiver::Share;
 use super::{Broker, GroupId, Owner, SessionId};
 use crate::Instant;
 use crate::budget::{Audit, Tier, footprint};
@@ -114,11 +113,6 @@ impl Group {
             filter: &self.pattern,
             ended: self.has_ended(),
         }
-    }
-
-    #[inline]
-    fn share(&self, group: GroupId) -> Share<'_> {
-        Share { group, queue: self.queue.id(), name: &self.name, is_durable: self.queue.is_durable() }
     }
 
     pub fn audit(&self, audit: &mut Audit) {
