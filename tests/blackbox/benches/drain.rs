@@ -14,7 +14,7 @@ fn main() {
     let built = env!("CARGO_BIN_EXE_blackbox-hikyaku");
     let program = Program(std::env::var("HIKYAKU").map_or(built, |path| path.leak()));
     for (name, option, count) in
-        [("default", "", 20_000), ("mqttv50", "bridge_protocol_version mqttv50", 200_000)]
+        [("default", "", 20_000), ("mqttv50", "bridge_protocol_version mqttv50", 50_000)]
     {
         let rate = drain(program, option, count);
         println!("{name}: {count} QoS 1 messages of 100 bytes, {rate:.0} a second");
