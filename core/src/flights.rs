@@ -50,6 +50,9 @@ pub(crate) enum Leg {
 #[derive(Default)]
 pub(crate) struct Flights {
     legs: [VecDeque<Flight>; 3],
+    /// Awaiting PUBACK or PUBREC from a session that ends with its connection. They can never be sent
+    /// again, so only their identifiers are kept.
+    bare: VecDeque<(u16, QoS)>,
     /// Awaiting PUBCOMP.
     released: VecDeque<u16>,
     amount: Amount,
@@ -66,12 +69,15 @@ impl Flights {
     /// Places taken in the receiver's window [MQTT-4.9.0-2].
     #[inline]
     pub fn in_window(&self) -> usize {
-        self.leg(Leg::Sent).len() + self.released.len() + usize::from(self.announcement.is_some())
+        self.leg(Leg::Sent).len()
+            + self.bare.len()
+            + self.released.len()
+            + usize::from(self.announcement.is_some())
     }
 
     /// Identifiers that are held for messages.
     pub fn len(&self) -> usize {
-        self.amount.len as usize + self.released.len()
+        self.amount.len as usize + self.bare.len() + self.released.len()
     }
 
     #[inline]
@@ -130,6 +136,24 @@ impl Flights {
         Some(flight)
     }
 
+    #[inline]
+    pub fn push_bare(&mut self, budget: &mut Budget, packet_id: u16, qos: QoS) {
+        budget.extend(&mut self.bare).push_back((packet_id, qos));
+    }
+
+    /// Takes a bare flight, and returns its QoS.
+    #[inline]
+    pub fn take_bare(&mut self, packet_id: u16) -> Option<QoS> {
+        let is_it = |(id, _): &(u16, QoS)| *id == packet_id;
+        let oldest = self.bare.pop_front_if(|first| is_it(first));
+        oldest.or_else(|| self.bare.remove(self.bare.iter().position(is_it)?)).map(|(_, qos)| qos)
+    }
+
+    /// Forgets the bare flights, and says how many there were.
+    pub fn drop_bare(&mut self, budget: &mut Budget) -> u64 {
+        budget.take(&mut self.bare).len() as u64
+    }
+
     /// Takes a whole leg.
     pub fn take_leg(&mut self, budget: &mut Budget, leg: Leg) -> VecDeque<Flight> {
         let flights = budget.take(&mut self.legs[leg as usize]);
@@ -181,6 +205,7 @@ impl Flights {
     fn ids(&self) -> impl Iterator<Item = u16> {
         self.iter()
             .map(|flight| flight.packet_id)
+            .chain(self.bare.iter().map(|(packet_id, _)| *packet_id))
             .chain(self.released.iter().copied())
             .chain(self.announcement)
     }
@@ -202,7 +227,9 @@ impl Flights {
     }
 
     pub fn audit(&self, audit: &mut Audit) {
-        audit.bytes += self.legs.iter().map(footprint).sum::<usize>() + footprint(&self.released);
+        audit.bytes += self.legs.iter().map(footprint).sum::<usize>()
+            + footprint(&self.bare)
+            + footprint(&self.released);
         self.iter().for_each(|flight| audit.message(&flight.entry.message));
         let mut ids: alloc::vec::Vec<u16> = self.ids().collect();
         ids.sort_unstable();

@@ -10,13 +10,19 @@ use crate::journal::Promise;
 use crate::queue::Entry;
 use crate::status::Loss;
 
+const MISFIT: Violation = Violation::protocol("the acknowledgement does not fit the QoS");
+
+fn fits(ack: Ack, qos: QoS) -> bool {
+    (qos == QoS::ExactlyOnce) == (ack.kind == AckKind::PubRec)
+}
+
 impl Broker {
     #[inline]
     pub(super) fn acknowledged(&mut self, link: ConnectionId, ack: Ack) -> Result<(), Violation> {
         let Some(id) = self.connections[link].session else { return Ok(()) };
         if ack.kind == AckKind::PubRel {
             self.released(link, id, ack.packet_id);
-        } else if self.advance_flight(id, ack)? {
+        } else if self.advance_flight(link, id, ack)? {
             self.connections[link].progress = self.cx.now;
             if self.sessions[id].has_work() {
                 self.wake(Owner::Session(id));
@@ -29,7 +35,7 @@ impl Broker {
 
     /// Returns whether the answer was awaited.
     #[inline]
-    fn advance_flight(&mut self, id: SessionId, ack: Ack) -> Result<bool, Violation> {
+    fn advance_flight(&mut self, link: ConnectionId, id: SessionId, ack: Ack) -> Result<bool, Violation> {
         let session = &mut self.sessions[id];
         let Some(flights) = session.traffic.as_deref_mut().map(|traffic| &mut traffic.flights) else {
             return Ok(false);
@@ -41,6 +47,18 @@ impl Broker {
             }
             return Ok(was_released);
         }
+        if let Some(qos) = flights.take_bare(ack.packet_id) {
+            if !fits(ack, qos) {
+                flights.push_bare(&mut self.cx.ledger.budget, ack.packet_id, qos);
+                return Err(MISFIT);
+            } else if ack.reason.is_error() {
+                self.cx.lose(Loss::Rejected, 1);
+            } else if qos == QoS::ExactlyOnce {
+                flights.release(&mut self.cx.ledger.budget, ack.packet_id);
+                self.connections[link].release(link, &mut self.cx, ack.packet_id, Promise::NONE);
+            }
+            return Ok(true);
+        }
         let Some(flight) = flights.take(&mut self.cx.ledger.budget, ack.packet_id) else {
             let was_state = flights.announcement.take_if(|state| *state == ack.packet_id).is_some();
             if let Some(bridge) = session.bridge.filter(|_| was_state && ack.reason.is_error()) {
@@ -48,9 +66,9 @@ impl Broker {
             }
             return Ok(was_state);
         };
-        if (flight.label.qos == QoS::ExactlyOnce) != (ack.kind == AckKind::PubRec) {
+        if !fits(ack, flight.label.qos) {
             flights.push_front(&mut self.cx.ledger.budget, Leg::Sent, flight);
-            return Err(Violation::protocol("the acknowledgement does not fit the QoS"));
+            return Err(MISFIT);
         }
         self.answered(id, flight, ack.reason);
         Ok(true)

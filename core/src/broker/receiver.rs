@@ -129,15 +129,36 @@ impl<'a> Receiver<'a> {
         view.header(self.connection, self.cx.now, message, how, &mut hop).is_ok()
     }
 
-    /// Writes a message at QoS 0.
+    /// Whether a message at QoS 1 or 2 can go now, and could never have to be sent again.
     #[inline]
-    pub fn write_fleeting(
-        &mut self,
-        message: &Message<'_>,
-        kept: Option<&Kept>,
-        label: Label,
-    ) -> Result<(), Skip> {
-        self.write(message, kept, Dispatch::first(self.fit(label), false))
+    pub fn takes_for_good(&self, message: &Message<'_>, qos: QoS) -> bool {
+        let config = &self.cx.config;
+        (self.session.expiry == 0 && !self.session.is_durable)
+            && (config.retry_interval.is_none() && config.limits.max_inflight_bytes.is_none())
+            && !self.session.has_work()
+            && self.takes_at_once(message)
+            && self.has_room(qos)
+    }
+
+    /// Writes a message of which no copy is kept.
+    #[inline]
+    pub fn write_unkept(&mut self, message: &Message<'_>, label: Label) -> Result<(), Skip> {
+        let mut how = Dispatch::first(self.fit(label), false);
+        let qos = how.label.qos;
+        if qos > QoS::AtMostOnce {
+            how.packet_id = self.session.traffic(self.cx).flights.free_id();
+            how.after = if qos == QoS::ExactlyOnce { self.cx.qos2_promise } else { Promise::NONE };
+        }
+        self.write(message, None, how)?;
+        if qos > QoS::AtMostOnce {
+            let flights = &mut self.session.traffic(self.cx).flights;
+            if flights.in_window() == 0 {
+                self.connection.progress = self.cx.now;
+            }
+            let packet_id = flights.use_id();
+            flights.push_bare(&mut self.cx.ledger.budget, packet_id, qos);
+        }
+        Ok(())
     }
 
     /// Sends an entry for the first time. One that needs no acknowledgement comes back, to be settled.

@@ -169,6 +169,8 @@ impl Broker {
         for (at, &Target { owner, label }) in targets.iter().enumerate() {
             parcel.is_last = at + 1 == targets.len();
             match owner {
+                Owner::Session(id)
+                    if label.qos > QoS::AtMostOnce && self.pass_through(id, label, message) => {}
                 _ if label.qos > QoS::AtMostOnce => {
                     promise = promise.max(self.enqueue(owner, label, parcel, is_refusable))
                 }
@@ -240,16 +242,27 @@ impl Broker {
     /// QoS 0: straight into the connection's buffer if nothing is ahead of it, else into memory.
     #[inline]
     pub(super) fn offer(&mut self, id: SessionId, label: Label, parcel: &mut Parcel<'_>) {
-        if let Some(mut receiver) = receiver!(self, id)
-            && receiver.takes_at_once(parcel.message)
-        {
-            match receiver.write_fleeting(parcel.message, None, label) {
-                Ok(()) | Err(Skip::Denied) => return,
-                Err(Skip::TooLarge) => return self.cx.lose(Loss::TooLarge, 1),
-                Err(Skip::NoMemory) => {}
-            }
+        if !self.pass_through(id, label, parcel.message) {
+            self.queue_fleeting(id, label, parcel);
         }
-        self.queue_fleeting(id, label, parcel);
+    }
+
+    /// Writes a message that nobody need keep, if its receiver can take it now. Returns whether that is
+    /// the end of it.
+    #[inline]
+    fn pass_through(&mut self, id: SessionId, label: Label, message: &Message<'_>) -> bool {
+        let receiver = receiver!(self, id).filter(|receiver| match label.qos {
+            QoS::AtMostOnce => receiver.takes_at_once(message),
+            qos => receiver.takes_for_good(message, qos),
+        });
+        match receiver.map(|mut receiver| receiver.write_unkept(message, label)) {
+            Some(Ok(()) | Err(Skip::Denied)) => true,
+            Some(Err(Skip::TooLarge)) => {
+                self.cx.lose(Loss::TooLarge, 1);
+                true
+            }
+            Some(Err(Skip::NoMemory)) | None => false,
+        }
     }
 
     #[inline(never)]

@@ -358,6 +358,8 @@ impl Broker {
         let Some(traffic) = self.sessions[id].traffic.as_deref_mut() else { return };
         let budget = &mut self.cx.ledger.budget;
         let legs = [Leg::Sent, Leg::Due, Leg::Deferred].map(|leg| traffic.flights.take_leg(budget, leg));
+        let bare = traffic.flights.drop_bare(budget);
+        self.cx.lose(cause, bare);
         for flight in legs.into_iter().flatten() {
             self.abandon(id, flight, cause, Epitaph::SessionEnded);
         }

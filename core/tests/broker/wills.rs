@@ -143,7 +143,11 @@ fn a_will_delay_runs_on_across_a_crash() {
 
 #[test]
 fn a_long_chain_of_wills_that_overflow_their_readers_ends() {
-    let hub = Hub::without_store(|config| config.limits.max_session_bytes = 100);
+    let hub = Hub::without_store(|config| {
+        config.limits.max_session_bytes = 100;
+        // So that a clean session has to keep what it is sent.
+        config.limits.max_inflight_bytes = Some(1000);
+    });
     let link = |number: usize| {
         let will = msg(&format!("chain/{}", number + 1), "").padded(200);
         hub.connect(hello(&format!("link{number}")).will(will)).subscribe(&format!("chain/{number}"), 1)
