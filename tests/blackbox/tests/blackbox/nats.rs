@@ -1,14 +1,14 @@
 //! The files in `examples/`, and an edge that bridges into a NATS JetStream cluster with two of them.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
 use hikyaku_blackbox::{
-    Broker, Client, Login, Port, Process, Program, Signal, Version, eventually, on_both, run,
+    Broker, Client, Login, Port, Process, Program, Signal, Version, eventually, numbers, on_both, run,
 };
 use tempfile::TempDir;
 
@@ -21,8 +21,7 @@ on_both!(
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
 /// The ports of a node in the examples: for MQTT, for NATS clients and for the other nodes.
 const PORTS: [u16; 3] = [1883, 4222, 6222];
-const BATCH: usize = 10;
-const MOST_BATCHES: usize = 3000;
+const MOST_HANG_UPS: usize = 20;
 
 fn every_example_is_accepted(program: Program) {
     let broker = program.prepare("");
@@ -109,56 +108,59 @@ fn figure(edge: &Broker, name: &str) -> String {
     watcher.receive().text().into()
 }
 
-/// Sets a flag when dropped, so that a failed test stops its load too.
-struct Raise<'a>(&'a AtomicBool);
-
-impl Drop for Raise<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
-}
-
 fn nothing_is_lost_with_a_node_and_a_bad_topic_holds_nothing_up(program: Program) {
     let mut cluster = Cluster::start();
     cluster.reader(0).disconnect();
     let lines = cluster.on_loopback(&example("nats/edge.conf"));
     let edge = program.start(&format!("sys_interval 1\nconnection_messages false\n{lines}"));
-    let delivered = || figure(&edge, "delivered").parse::<usize>().unwrap();
-    let (acknowledged, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let (mut sensor, acknowledged) = (edge.client("sensor").connect(), Cell::new(0));
+    let mut publish = |count: usize| {
+        let first = acknowledged.replace(acknowledged.get() + count);
+        sensor.publish_all("sensors/1", &numbers(first..first + count));
+    };
+    // NATS can be slow, so all that is asked is that it keeps moving.
+    let drain = || {
+        for mark in (0..acknowledged.get()).step_by(25).chain([acknowledged.get()]) {
+            eventually("progress", || figure(&edge, "delivered").parse::<usize>().unwrap() >= mark);
+        }
+    };
+    publish(50);
+    drain();
 
-    let killed = thread::scope(|scope| {
-        let _stop = Raise(&is_over);
-        scope.spawn(|| {
-            let mut sensor = edge.client("sensor").connect();
-            for first in (0..MOST_BATCHES).map(|batch| batch * BATCH).take_while(|_| !is_over.load(Relaxed)) {
-                sensor.publish_all("sensors/1", &hikyaku_blackbox::numbers(first..first + BATCH));
-                acknowledged.store(first + BATCH, Relaxed);
-                thread::sleep(Duration::from_millis(50));
+    // The edge takes a burst faster than the cluster does, so the node dies in the middle of it.
+    let in_use = figure(&edge, "address");
+    let killed = (0..3).find(|&node| cluster.address(node) == in_use).unwrap();
+    publish(300);
+    cluster.nodes[killed].signal(Signal::KILL);
+    publish(100);
+    drain();
+
+    // Only the success of other messages shows that the fault is this one's.
+    edge.client("careless").connect().publish("sensors/v1.2", "has a dot", 1);
+    let is_given_up = || edge.log().contains("'sensors/v1.2' for bridge nats is given up");
+    let hang_ups = || edge.log().matches("lost its link").count();
+    for _ in 0..MOST_HANG_UPS {
+        let before = hang_ups();
+        eventually("another try", || {
+            is_given_up() || hang_ups() > before || {
+                publish(1);
+                thread::sleep(Duration::from_millis(200));
+                false
             }
         });
-        eventually("messages to flow", || delivered() >= 200);
-        let in_use = figure(&edge, "address");
-        let killed = (0..3).find(|&node| cluster.address(node) == in_use).unwrap();
-        cluster.nodes[killed].signal(Signal::KILL);
-        let so_far = acknowledged.load(Relaxed);
-        eventually("another node to take over", || delivered() >= so_far + 200);
-
-        edge.client("careless").connect().publish("sensors/v1.2", "has a dot", 1);
-        eventually("the bad topic to be found", || {
-            edge.log().contains("hung up on a PUBLISH of 'sensors/v1.2'")
-        });
-        edge.wait_for_log("'sensors/v1.2' for bridge nats is given up");
-        killed
-    });
+    }
+    assert!(is_given_up());
+    publish(10);
+    drain();
 
     let mut undertaker = edge.client("undertaker").connect();
     undertaker.subscribe("$share/dead/$dead/#", 1);
     assert_eq!(undertaker.receive().topic, "$dead/$bridge/nats/sensors/v1.2");
-    let mut missing = BTreeSet::from_iter(0..acknowledged.into_inner());
-    let (total, mut received, mut reader) = (missing.len(), 0, cluster.reader((killed + 1) % 3));
+    let mut missing = BTreeSet::from_iter(0..acknowledged.get());
+    let (mut received, mut reader) = (0, cluster.reader((killed + 1) % 3));
     while !missing.is_empty() {
         missing.remove(&reader.receive().text().parse().unwrap());
         received += 1;
     }
-    println!("{total} acknowledged, all received, {} repeats", received - total);
+    println!("{} acknowledged, all received, {} repeats", acknowledged.get(), received - acknowledged.get());
 }
