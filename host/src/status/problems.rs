@@ -97,6 +97,8 @@ pub(super) fn of_group(group: &GroupStatus) -> Vec<Problem> {
             counted(backlog.messages, "dead letter")
         ))),
         0 => Some(critical(format!("{name} has no member online. {}", waiting(backlog)))),
+        // What is late is then with a member, who is named below.
+        _ if backlog.messages <= group.in_flight as u64 => None,
         _ => falling_behind(&name, backlog, group.pace),
     });
     problems.extend(nearly_full(&format!("{name}'s queue"), backlog.bytes, backlog.limit));
@@ -176,7 +178,12 @@ mod tests {
         };
         let members = vec![member("w\n1", STUCK), member("w2", STUCK / 2)];
         let text = r"Group g (jobs/#): w\n1 holds 20 messages and has acknowledged nothing for 30 s.";
-        assert_eq!(after(|view| view.status.groups[0].members = members), [warning(text.into())]);
+        let problems = after(|view| {
+            let group = &mut view.status.groups[0];
+            (group.members, group.members_online, group.in_flight) = (members, 2, 40);
+            (group.backlog.messages, group.backlog.oldest, group.pace.rate) = (40, Some(LATE), Some(Rate(0)));
+        });
+        assert_eq!(problems, [warning(text.into())]);
     }
 
     #[test]

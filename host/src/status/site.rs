@@ -9,7 +9,7 @@ use hikyaku_core::log::{Escaped, Level};
 use http::{StatusCode, Uri};
 
 use super::channel::Channel;
-use super::gate::{Credentials, Viewer};
+use super::gate::{Credentials, Gate, Viewer};
 use super::json::{self, Query};
 use super::metrics;
 use super::observer::Observer;
@@ -84,7 +84,9 @@ pub(super) fn answer(visit: &Visit, observer: &Observer, logger: &Logger) {
                 log(&format!("user '{}' is not authorised", Escaped(name)));
             }
             let response = match viewer {
-                Some(viewer) => route(&request, &viewer, visit, observer).unwrap_or_else(|refusal| refusal),
+                Some(viewer) => {
+                    route(&request, &viewer, &visit.gate, observer).unwrap_or_else(|refusal| refusal)
+                }
                 None => must_log_in(),
             };
             response.encode(request.method != "HEAD")
@@ -137,7 +139,7 @@ fn must_log_in() -> Response {
 fn route(
     request: &Request,
     viewer: &Viewer<'_>,
-    visit: &Visit,
+    gate: &Gate,
     observer: &Observer,
 ) -> Result<Response, Response> {
     if !matches!(&*request.method, "GET" | "HEAD") {
@@ -149,7 +151,7 @@ fn route(
         match viewer.may_see_totals(&view.status) {
             true => viewer.censor(&mut view.status),
             // Only this answer makes a browser ask for a name.
-            false if viewer.user.is_none() && visit.gate.rules.checks_passwords => return Err(must_log_in()),
+            false if viewer.user.is_none() && gate.rules.checks_passwords => return Err(must_log_in()),
             false => {
                 return Err(Response::refusal(
                     StatusCode::FORBIDDEN,
@@ -178,5 +180,46 @@ fn route(
                 FILES.iter().find(|(name, ..)| *name == path).ok_or_else(not_found)?;
             view(None).map(|_| Response::ok(content_type, *body))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use hikyaku_core::store::Health;
+    use hikyaku_core::{Config, Instant, Recovery, Verdict};
+
+    use super::*;
+    use crate::config::Listener;
+    use crate::transport::Acceptor;
+
+    fn health(observer: Observer) -> (u16, Cow<'static, str>) {
+        let (config, acceptor) = (Config::default(), Acceptor::new(&Listener::local(0), None).unwrap());
+        let gate = Gate::new(&config, config.listeners[0].id, acceptor, Arc::new(|_| Verdict::Rejected));
+        let request = Request { method: "GET".into(), uri: Uri::from_static("/health"), credentials: None };
+        let (Ok(response) | Err(response)) =
+            route(&request, &gate.admit(None, None, || false).unwrap(), &gate, &observer);
+        (response.code.as_u16(), response.body)
+    }
+
+    #[test]
+    fn health_fails_with_the_store_and_with_the_broker() {
+        let with_store = |writable| {
+            Observer::new(move |look| {
+                look(
+                    &Recovery::new(
+                        Config::default(),
+                        1,
+                        Instant::default(),
+                        Health { room: 1 << 30, writable },
+                    )
+                    .finish(),
+                );
+            })
+        };
+        assert_eq!(health(with_store(true)), (200, "ok\n".into()));
+        assert_eq!(health(with_store(false)), (503, "The store cannot be written.\n".into()));
+        assert_eq!(health(Observer::new(drop)), (503, "The broker does not answer.\n".into()));
     }
 }

@@ -33,7 +33,9 @@ function fill(element, attributes, children) {
 const html = (tag, kind, ...children) => fill(document.createElement(tag), kind ? { class: kind } : {}, children);
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const name = (text) => html("bdi", "", text);
+/** Characters that cannot be seen are spelt out, so that one name cannot pass for another. */
+const spelt = (text) => text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (it) => `\\u{${it.codePointAt(0).toString(16)}}`);
+const name = (text) => html("bdi", "", spelt(text));
 const pill = (tone, text) => html("span", `pill ${tone}`, text);
 const note = (text) => html("p", "note", text);
 
