@@ -144,11 +144,17 @@ impl Acl {
 
 /// A matching `deny` beats any grant. `None` if no line speaks of the topic.
 fn decide(lines: &[Line], access: Access, matches: impl Fn(&Line) -> bool) -> Option<bool> {
-    if lines.iter().any(|line| line.grant == Grant::Deny && matches(line)) {
-        return Some(false);
+    let mut verdict = None;
+    for line in lines {
+        let would_grant =
+            verdict.is_none() && (line.grant == Grant::Both || line.grant == Grant::Only(access));
+        if line.grant == Grant::Deny && matches(line) {
+            return Some(false);
+        } else if would_grant && matches(line) {
+            verdict = Some(true);
+        }
     }
-    let grants = |line: &Line| line.grant == Grant::Both || line.grant == Grant::Only(access);
-    lines.iter().any(|line| grants(line) && matches(line)).then_some(true)
+    verdict
 }
 
 fn first_word(text: &str) -> (&str, &str) {

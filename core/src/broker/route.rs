@@ -107,8 +107,10 @@ impl Broker {
                     Owner::Session(id) => {
                         let (session, label) =
                             (&self.sessions[id], label(config, terms, message.qos, message.retain));
-                        // QoS 0 for a client is checked once only, as it is written or queued.
-                        let is_checked_later = label.qos == QoS::AtMostOnce && session.bridge.is_none();
+                        // A client is checked as it is written to or queued for, unless its queue could make
+                        // the message be refused.
+                        let is_checked_later =
+                            session.bridge.is_none() && !self.cx.ledger.journal.is_failing();
                         if !is_checked_later && !session.identity.may_read(config, message.topic) {
                             return;
                         }
@@ -211,6 +213,11 @@ impl Broker {
     /// Adds a message to a queue, unless that is full and has not been asked yet.
     #[inline]
     fn enqueue(&mut self, owner: Owner, label: Label, parcel: &mut Parcel<'_>, is_admitted: bool) -> Promise {
+        if let Owner::Session(id) = owner
+            && !self.sessions[id].identity.may_read(&self.cx.config, parcel.message.topic)
+        {
+            return Promise::NONE;
+        }
         let size = self.size_of(parcel);
         let Some(placement) = self.make_place(owner, size, is_admitted) else { return Promise::NONE };
         let kept = self.keep(parcel);

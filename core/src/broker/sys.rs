@@ -47,6 +47,9 @@ struct Published {
 impl Broker {
     /// Called at the start and after each reload.
     pub(super) fn configure_sys(&mut self) {
+        if !cfg!(feature = "sys") {
+            return;
+        }
         self.cx.timers.cancel(&mut self.sys.alarm, Timer::Sys);
         if self.cx.config.sys_interval.is_some() {
             self.cx.timers.set(&mut self.sys.alarm, Timer::Sys, self.cx.now);
