@@ -38,7 +38,7 @@ marks! {
     GroupFull = "a full group refused a message",
     BridgeFull = "a full bridge refused a message",
     StoreRefused = "a failing store refused a message",
-    MemoryRefused = "a message was refused for want of memory",
+
     TailLoaded = "a queue's tail was loaded from the disk",
     Paused = "reading was paused",
     ShortWrite = "a socket took only part of the output",

@@ -221,7 +221,6 @@ impl Node {
             (Mark::GroupFull, Refusal::GroupFull),
             (Mark::BridgeFull, Refusal::BridgeFull),
             (Mark::StoreRefused, Refusal::Store),
-            (Mark::MemoryRefused, Refusal::Memory),
         ] {
             marks.count(mark, self.total(&now, |counters| counters.refused[refusal]));
         }
