@@ -18,6 +18,7 @@ pub mod config;
 mod few;
 mod filters;
 mod flights;
+mod gauge;
 mod hash;
 mod interface;
 mod journal;

@@ -7,6 +7,7 @@ use core::ops::Range;
 use crate::broker::Owner;
 use crate::budget::{Audit, Budget, Tier, footprint};
 use crate::codec::QoS;
+use crate::gauge::Gauge;
 use crate::journal::{CAN_STORE, Journal, Promise};
 use crate::message::Kept;
 use crate::store::{Change, Label, Load, LoadTicket, Loaded, QueueSummary, Record};
@@ -515,30 +516,5 @@ impl Queue {
         sum.add(self.tail.amount);
         sum.add(self.passed.amount);
         assert_eq!(self.total, sum, "a queue has lost count");
-    }
-}
-
-/// Remembers which warnings about a limit have been given, so that each is given once.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Gauge(u8);
-
-impl Gauge {
-    /// The percentage to warn of, if `used` has newly reached 80% or passed the limit. Warnings start
-    /// again once it is back under half.
-    #[inline]
-    pub fn check(&mut self, used: u64, limit: u64) -> Option<u8> {
-        if used <= limit / 2 {
-            self.0 = 0;
-            return None;
-        }
-        let level = if used > limit { 100 } else { 80 };
-        (used >= limit - limit / 5 && level > self.0).then(|| {
-            self.0 = level;
-            level
-        })
-    }
-
-    pub fn full(&mut self) -> bool {
-        core::mem::replace(&mut self.0, 100) < 100
     }
 }

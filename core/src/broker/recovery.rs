@@ -95,7 +95,7 @@ impl Recovery {
         Ok(())
     }
 
-    /// Takes one queue.
+    /// Takes one queue. Even an empty one keeps its number from being given out again.
     pub fn queue(&mut self, summary: QueueSummary) {
         let is_possible =
             [summary.len, summary.bytes, summary.positions.end].iter().all(|count| count >> 56 == 0);
@@ -182,7 +182,8 @@ impl Recovery {
             self.broker.cx.ledger.journal.delete(Record::Scratch { queue });
         }
         for summary in core::mem::take(&mut self.queues) {
-            if self.scratch.binary_search(&summary.queue).is_err() {
+            let is_wanted = summary.len > 0 || self.owners.contains_key(&summary.queue);
+            if is_wanted && self.scratch.binary_search(&summary.queue).is_err() {
                 let owner = self.owner_of_queue(summary.queue);
                 let (queue, cx) = self.broker.queue(owner);
                 queue.recover_tail(&mut cx.ledger, &summary);
