@@ -272,6 +272,21 @@ mod server_certificates {
     }
 
     #[test]
+    fn a_certificate_that_is_no_cas_is_trusted_only_as_itself() {
+        connect(serving("pinned"), trusting("pinned")).unwrap();
+        assert_fails(connect(serving("server-expired"), trusting("server-expired")), "expired");
+        for forged in ["client-forged", "client-v1-forged"] {
+            assert_fails(connect(serving(forged), trusting("pinned")), "not signed by a trusted CA");
+        }
+    }
+
+    #[test]
+    fn a_self_signed_certificate_must_be_for_a_server() {
+        connect(serving("server-only"), trusting("server-only")).unwrap();
+        assert_fails(connect(serving("client-only"), trusting("client-only")), "lacks serverAuth");
+    }
+
+    #[test]
     fn capath_trusts_only_hashed_names() {
         let folder = tempfile::tempdir().unwrap();
         let client = BridgeTls { capath: Some(folder.path().into()), ..BridgeTls::default() };
@@ -342,6 +357,45 @@ mod client_certificates {
         );
         let server = ListenerTls { cafile: Some(file("intermediate.crt")), ..listing(&["ca.crl"]) };
         assert_fails(connect(server, showing("client-chained")), "no list from its CA, CN=Intermediate");
+    }
+
+    #[test]
+    fn a_pinned_device_cannot_sign_for_others() {
+        let folder = tempfile::tempdir().unwrap();
+        for names in [&["pinned.crt"][..], &["ca.crt", "pinned.crt"]] {
+            let server = ListenerTls { cafile: Some(joined(folder.path(), names)), ..mutual() };
+            connect(server.clone(), showing("pinned")).unwrap();
+            for client in VERSIONS {
+                let lone = showing(&format!("{client}-forged"));
+                assert_fails(connect(server.clone(), lone.clone()), "not signed by a trusted CA");
+                let certfile = Some(joined(folder.path(), &[&format!("{client}-forged.crt"), "pinned.crt"]));
+                assert_fails(connect(server.clone(), BridgeTls { certfile, ..lone }), "is refused");
+            }
+        }
+    }
+
+    #[test]
+    fn a_directly_trusted_certificate_must_be_for_a_client() {
+        let attempt =
+            |name| connect(ListenerTls { cafile: trusting(name).cafile, ..mutual() }, showing(name));
+        attempt("client-only").unwrap();
+        assert_fails(attempt("server-only"), "lacks clientAuth");
+        assert_fails(attempt("server"), "lacks clientAuth");
+    }
+
+    #[test]
+    fn a_revoked_intermediate_counts_though_the_client_leaves_it_out() {
+        let folder = tempfile::tempdir().unwrap();
+        let listing = |list| ListenerTls {
+            cafile: Some(joined(folder.path(), &["ca.crt", "intermediate.crt"])),
+            crlfile: Some(joined(folder.path(), &[list, "intermediate.crl"])),
+            ..mutual()
+        };
+        for client in ["client-chained", "client-v1-chained"] {
+            connect(listing("ca.crl"), showing(client)).unwrap();
+            assert_fails(connect(listing("ca-revokes-intermediate.crl"), showing(client)), "revoked");
+        }
+        connect(listing("ca-revokes-intermediate.crl"), showing("client")).unwrap();
     }
 
     #[test]

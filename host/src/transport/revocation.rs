@@ -47,13 +47,14 @@ impl Revocations {
     }
 
     /// As in OpenSSL, a certificate passes only if its CA has a current list that does not name it.
+    /// Nor may any of the CAs above it be revoked.
     pub(super) fn check(
         &self,
         leaf: &X509Certificate<'_>,
-        intermediates: &[X509Certificate<'_>],
+        issuers: &[X509Certificate<'_>],
         now: UnixTime,
     ) -> Result<(), rustls::Error> {
-        if std::iter::once(leaf).chain(intermediates).any(|certificate| self.names(certificate)) {
+        if std::iter::once(leaf).chain(issuers).any(|certificate| self.names(certificate)) {
             return Err(rustls::CertificateError::Revoked.into());
         }
         let Some(issuer) = self.0.get(leaf.issuer().as_raw()) else {

@@ -8,7 +8,11 @@
 //! - A server's name given only as the CN. This counts if the certificate has no alternative name.
 //!
 //! None of them passes under a CA with name constraints, which could not be enforced on it.
+//!
+//! webpki lets any anchor sign, so it is given only CAs. Any other trusted certificate is pinned: it passes if it is
+//! in date, and vouches for no other.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use rustls::client::verify_server_name;
@@ -25,17 +29,25 @@ use super::identity::{common_name, rfc2253};
 /// The longest chain that is looked at, as in webpki.
 pub(super) const MAX_INTERMEDIATES: usize = 6;
 
-/// The trusted CAs.
+/// The end of a connection that a certificate is shown for.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Client,
+    Server,
+}
+
+/// The trusted CAs, and the certificates that are trusted only as themselves.
 #[derive(Debug)]
 pub(super) struct Authorities {
     roots: RootCertStore,
     /// The certificate of each of `roots`.
     certificates: Vec<CertificateDer<'static>>,
+    pinned: HashSet<Vec<u8>>,
 }
 
 impl Authorities {
     pub(super) fn new() -> Self {
-        Self { roots: RootCertStore::empty(), certificates: Vec::new() }
+        Self { roots: RootCertStore::empty(), certificates: Vec::new(), pinned: HashSet::new() }
     }
 
     pub(super) fn roots(&self) -> &RootCertStore {
@@ -43,12 +55,16 @@ impl Authorities {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.certificates.is_empty()
+        self.certificates.is_empty() && self.pinned.is_empty()
     }
 
     pub(super) fn add(&mut self, certificate: CertificateDer<'static>) -> Result<(), Error> {
-        self.roots.add(certificate.clone())?;
-        self.certificates.push(certificate);
+        if is_authority(&parse(&certificate)?) {
+            self.roots.add(certificate.clone())?;
+            self.certificates.push(certificate);
+        } else {
+            self.pinned.insert(certificate.to_vec());
+        }
         Ok(())
     }
 
@@ -89,12 +105,22 @@ impl Authorities {
         }
     }
 
-    /// Checks a certificate of the first kind above.
-    fn verify_directly(&self, leaf: &X509Certificate<'_>, now: UnixTime) -> Result<(), Error> {
+    fn pins(&self, leaf: &X509Certificate<'_>) -> bool {
+        self.pinned.contains(leaf.as_raw())
+    }
+
+    /// Checks a certificate that is pinned, or of the first kind above.
+    fn verify_directly(
+        &self,
+        leaf: &X509Certificate<'_>,
+        purpose: Purpose,
+        now: UnixTime,
+    ) -> Result<(), Error> {
         if [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(&leaf.signature_algorithm.algorithm) {
             return Err(refusal(WEAK_SIGNATURE));
         }
-        if !self.named(leaf.issuer()).any(|ca| may_issue_freely(&ca) && has_signed(&ca, leaf)) {
+        let vouches = |ca: X509Certificate<'_>| !has_name_constraints(&ca) && has_signed(&ca, leaf);
+        if !self.pins(leaf) && !self.named(leaf.issuer()).any(vouches) {
             return Err(CertificateError::UnknownIssuer.into());
         }
         let (not_before, not_after) =
@@ -105,7 +131,16 @@ impl Authorities {
         if now > not_after {
             return Err(CertificateError::ExpiredContext { time: now, not_after }.into());
         }
-        Ok(())
+        let usage = leaf.extended_key_usage().map_err(|_| CertificateError::BadEncoding)?;
+        match (purpose, usage.map(|extension| extension.value)) {
+            (Purpose::Client, Some(usage)) if !usage.client_auth => {
+                Err(refusal("its extended key usage lacks clientAuth"))
+            }
+            (Purpose::Server, Some(usage)) if !usage.server_auth => {
+                Err(refusal("its extended key usage lacks serverAuth"))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
@@ -130,18 +165,34 @@ impl<'a> Chain<'a> {
         std::iter::once(&self.leaf).chain(&self.intermediates)
     }
 
-    /// Checks the chain here if it is of the first kind above, and with `webpki` if not.
+    /// The intermediates, and every trusted CA above them or the leaf, whether or not the peer sent it.
+    pub(super) fn issuers(&self, authorities: &'a Authorities) -> Vec<X509Certificate<'a>> {
+        let mut path = Vec::from_iter(self.iter().cloned());
+        let mut climbed = 0;
+        while let Some(link) = path.get(climbed) {
+            let is_new = |ca: &X509Certificate<'_>| path.iter().all(|known| known.as_raw() != ca.as_raw());
+            let above = authorities.named(link.issuer()).filter(|ca| is_new(ca) && has_signed(ca, link));
+            let above = Vec::from_iter(above);
+            path.extend(above);
+            climbed += 1;
+        }
+        path.split_off(1)
+    }
+
+    /// Checks the chain here if it is pinned or of the first kind above, and with `webpki` if not.
     pub(super) fn verify(
         &self,
         authorities: &Authorities,
+        purpose: Purpose,
         now: UnixTime,
         webpki: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
-        if self.leaf.version() != X509Version::V1 && !(self.leaf.is_ca() && is_self_issued(&self.leaf)) {
+        let is_root = self.leaf.is_ca() && is_self_issued(&self.leaf);
+        if self.leaf.version() != X509Version::V1 && !is_root && !authorities.pins(&self.leaf) {
             return webpki();
         }
         let has_intermediate = self.intermediates.iter().any(|ca| !is_self_issued(ca));
-        match authorities.verify_directly(&self.leaf, now) {
+        match authorities.verify_directly(&self.leaf, purpose, now) {
             Err(Error::InvalidCertificate(CertificateError::UnknownIssuer)) if has_intermediate => {
                 Err(refusal(format!(
                     "it is X.509 version 1, so the CA that signed it must itself be in the CA file: {}",
@@ -224,6 +275,6 @@ fn has_name_constraints(ca: &X509Certificate<'_>) -> bool {
 }
 
 /// A version 1 certificate cannot say that it is a CA's, so OpenSSL takes a self-signed one to be.
-fn may_issue_freely(ca: &X509Certificate<'_>) -> bool {
-    (ca.is_ca() || (ca.version() == X509Version::V1 && is_self_issued(ca))) && !has_name_constraints(ca)
+fn is_authority(certificate: &X509Certificate<'_>) -> bool {
+    certificate.is_ca() || (certificate.version() == X509Version::V1 && is_self_issued(certificate))
 }

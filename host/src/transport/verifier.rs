@@ -13,7 +13,7 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, 
 
 use super::SetupError;
 use super::revocation::Revocations;
-use super::trust::{Authorities, Chain, MAX_INTERMEDIATES, parse, unix_time};
+use super::trust::{Authorities, Chain, MAX_INTERMEDIATES, Purpose, parse, unix_time};
 
 /// The methods that both of rustls's traits have. They check that the peer holds its certificate's key.
 macro_rules! handshake_signature_methods {
@@ -51,7 +51,8 @@ macro_rules! handshake_signature_methods {
 #[derive(Debug)]
 pub(super) struct ClientCheck {
     authorities: Authorities,
-    webpki: Arc<dyn ClientCertVerifier>,
+    /// `None` if every trusted certificate is pinned.
+    webpki: Option<Arc<dyn ClientCertVerifier>>,
     revocations: Option<Revocations>,
     checks_dates: bool,
     algorithms: WebPkiSupportedAlgorithms,
@@ -64,13 +65,13 @@ impl ClientCheck {
         checks_dates: bool,
         provider: &Arc<CryptoProvider>,
     ) -> Result<Self, SetupError> {
-        let roots = Arc::new(authorities.roots().clone());
-        let webpki = WebPkiClientVerifier::builder_with_provider(roots, Arc::clone(provider)).build();
-        let webpki = webpki.map_err(|_| {
-            SetupError(
+        if authorities.is_empty() {
+            return Err(SetupError(
                 "client certificates need a cafile, or a capath that `openssl rehash` has indexed".into(),
-            )
-        })?;
+            ));
+        }
+        let roots = Arc::new(authorities.roots().clone());
+        let webpki = WebPkiClientVerifier::builder_with_provider(roots, Arc::clone(provider)).build().ok();
         Ok(Self {
             authorities,
             webpki,
@@ -95,8 +96,9 @@ impl ClientCertVerifier for ClientCheck {
     ) -> Result<ClientCertVerified, Error> {
         let chain = Chain::parse(leaf, intermediates)?;
         let verify_at = |time| {
-            chain.verify(&self.authorities, time, || {
-                self.webpki.verify_client_cert(leaf, intermediates, time).map(drop)
+            chain.verify(&self.authorities, Purpose::Client, time, || {
+                let webpki = self.webpki.as_ref().ok_or(CertificateError::UnknownIssuer)?;
+                webpki.verify_client_cert(leaf, intermediates, time).map(drop)
             })
         };
         let mut verdict = verify_at(now);
@@ -112,7 +114,7 @@ impl ClientCertVerifier for ClientCheck {
         }
         verdict?;
         if let Some(revocations) = &self.revocations {
-            revocations.check(&chain.leaf, &chain.intermediates, now)?;
+            revocations.check(&chain.leaf, &chain.issuers(&self.authorities), now)?;
         }
         Ok(ClientCertVerified::assertion())
     }
@@ -138,7 +140,7 @@ impl ServerCertVerifier for ServerCheck {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let chain = Chain::parse(leaf, intermediates)?;
-        chain.verify(&self.authorities, now, || {
+        chain.verify(&self.authorities, Purpose::Server, now, || {
             let (leaf, roots) = (ParsedCertificate::try_from(leaf)?, self.authorities.roots());
             verify_server_cert_signed_by_trust_anchor(&leaf, roots, intermediates, now, self.algorithms.all)
         })?;

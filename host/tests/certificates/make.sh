@@ -33,6 +33,12 @@ extendedKeyUsage = serverAuth
 subjectAltName = DNS:elsewhere.invalid
 [plain]
 basicConstraints = CA:FALSE
+[server-only]
+basicConstraints = critical, CA:TRUE
+extendedKeyUsage = serverAuth
+[client-only]
+basicConstraints = critical, CA:TRUE
+extendedKeyUsage = clientAuth
 EOF
 touch "$work/index"
 
@@ -68,12 +74,15 @@ for name in ca impostor; do openssl genrsa -out "$work/$name.key" 2048; done
 for name in other-ca intermediate constrained; do
     openssl ecparam -genkey -name prime256v1 -out "$work/$name.key"
 done
-cp ec.key "$work/self-signed.key"
+for name in self-signed server-only client-only pinned; do cp ec.key "$work/$name.key"; done
 
 root ca "/CN=Test CA" -extensions authority
 root impostor "/CN=Test CA" -extensions authority
 root other-ca "/CN=Other CA"
 root self-signed /CN=localhost -extensions authority
+root server-only /CN=localhost -extensions server-only
+root client-only /CN=localhost -extensions client-only
+root pinned /CN=localhost -extensions plain
 issue intermediate ca "$work/intermediate.key" /CN=Intermediate -extensions authority
 issue constrained ca "$work/constrained.key" /CN=Constrained -extensions constrained
 
@@ -94,6 +103,7 @@ for version in "" -v1; do
     issue "client$version-early" ca ec.key /CN=sensor-1 -startdate 21100101000000Z "$@"
     issue "client$version-sha1" ca ec.key /CN=sensor-1 -md sha1 "$@"
     issue "client$version-chained" intermediate ec.key /CN=sensor-1 "$@"
+    issue "client$version-forged" pinned ec.key /O=Forged/CN=localhost "$@"
     issue "client$version-revoked" ca ec.key /CN=sensor-1 "$@"
     ca ca -revoke "client$version-revoked.crt"
 done
@@ -106,3 +116,6 @@ openssl x509 -in client-odd.crt -noout -subject -nameopt RFC2253 -out client-odd
 ca ca -gencrl -crl_lastupdate 20200101000000Z -out ca.crl
 ca ca -gencrl -crl_lastupdate 20200101000000Z -crl_nextupdate 20210101000000Z -out ca-stale.crl
 ca impostor -gencrl -out impostor.crl
+ca intermediate -gencrl -crl_lastupdate 20200101000000Z -out intermediate.crl
+ca ca -revoke intermediate.crt
+ca ca -gencrl -crl_lastupdate 20200101000000Z -out ca-revokes-intermediate.crl
