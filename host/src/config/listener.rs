@@ -84,6 +84,23 @@ impl Block {
         }
     }
 
+    /// Whether it has an option that keeps somebody out, or confines those who get in.
+    pub fn is_guarded(&self) -> bool {
+        let Self { access, tls, listener, .. } = self;
+        access.password_file.is_some()
+            || access.acl_file.is_some()
+            || self.allow_anonymous == Some(false)
+            || self.needs_client_certificates()
+            || tls.crlfile.is_some()
+            || listener.rules.use_username_as_clientid
+            || !listener.rules.mount_point.is_empty()
+            || !listener.websockets_origins.is_empty()
+    }
+
+    fn needs_client_certificates(&self) -> bool {
+        self.tls.require_certificate || self.use_common_name || self.use_subject
+    }
+
     pub fn finish(self, notes: &mut Vec<Note>) -> Result<Listener, Error> {
         let tls =
             self.finish_tls(notes).map_err(|cause| self.place.error(format!("this listener {cause}")))?;
@@ -114,6 +131,9 @@ impl Block {
             [false, true] => Err("has a `keyfile` but no `certfile`"),
             [false, false] if has_authority => {
                 Err("has a `cafile` or `capath` but no `certfile` and `keyfile`")
+            }
+            [false, false] if self.needs_client_certificates() => {
+                Err("needs clients' certificates, but without a `certfile` and `keyfile` it has no TLS")
             }
             [false, false] => {
                 if self.tls_version.is_some() || tls != ListenerTls::default() {

@@ -49,6 +49,11 @@ impl Plugin {
         }
     }
 
+    /// Whether it was given to this listener in particular.
+    pub fn is_chosen_by(&self, index: usize) -> bool {
+        self.listeners.as_ref().is_some_and(|users| users.contains(&index))
+    }
+
     /// Gives its file to a listener that uses it.
     pub fn apply(&self, index: usize, listener: &mut Block) -> Result<(), Error> {
         let option = self.kind.option();
@@ -58,7 +63,7 @@ impl Plugin {
             Kind::Passwords => &mut listener.access.password_file,
             Kind::Acl => &mut listener.access.acl_file,
         };
-        let is_used = self.listeners.as_ref().is_none_or(|users| users.contains(&index));
+        let is_used = self.listeners.is_none() || self.is_chosen_by(index);
         if is_used && slot.get_or_insert_with(|| file.clone()) != file {
             return Err(self.place.error(format!("this plugin would give a listener a second `{option}`")));
         }

@@ -30,6 +30,38 @@ fn access_options_are_global_unless_per_listener_settings_comes_first() {
 }
 
 #[test]
+fn a_restriction_that_reaches_no_listener_is_an_error() {
+    for line in [
+        "acl_file A",
+        "password_file P",
+        "plugin mosquitto_acl_file.so\nplugin_opt_acl_file A",
+        "require_certificate true",
+        "use_identity_as_username true",
+        "crlfile C",
+        "listener_allow_anonymous false",
+        "use_username_as_clientid true",
+        "mount_point m/",
+        "websockets_origin o",
+    ] {
+        let name = line.split(' ').next().unwrap();
+        let text = format!("per_listener_settings true\nmax_qos 1\n{line}\nlistener 1");
+        assert_has(&error(&text), &format!(":3: `{name}` would protect no listener"));
+    }
+    assert_eq!(files("per_listener_settings true\nacl_file A"), ["-A"]);
+    assert_eq!(files("per_listener_settings true\nacl_file A\nport 1\nlistener 2"), ["-A", "--"]);
+    assert_eq!(files("require_certificate false\nacl_file A\nlistener 1"), ["-A"]);
+}
+
+#[test]
+fn an_included_file_cannot_restrict_the_listener_of_another() {
+    let folder = Folder::new();
+    folder.write("more/access.conf", "acl_file A");
+    let failure =
+        folder.parse("per_listener_settings true\nlistener 1\ninclude_dir {dir}/more").err().unwrap();
+    assert_has(&failure.to_string(), "access.conf:1: `acl_file` would protect no listener");
+}
+
+#[test]
 fn mosquittos_own_plugins_mean_the_plain_options() {
     let passwords = "/usr/lib/mosquitto_password_file.so\nplugin_opt_password_file P\n";
     let acl = "mosquitto_acl_file.so\nauth_opt_acl_file A\n";

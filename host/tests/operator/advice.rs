@@ -61,7 +61,7 @@ fn rules_that_bring_a_message_back_are_named() {
 fn a_link_that_is_less_safe_than_it_looks_is_named() {
     assert_has(&notes(&format!("{BRIDGE}bridge_tls_version tlsv1.2")), "is plain text");
     assert_has(&notes(&format!("{BRIDGE}bridge_cafile c\nbridge_insecure true")), "host name");
-    assert_has(&notes("listener 1\nrequire_certificate true"), "is plain text");
+    assert_has(&notes("listener 1\ntls_version tlsv1.3"), "is plain text");
     assert_has(&notes("listener 1"), "admits nobody");
 }
 

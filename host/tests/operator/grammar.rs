@@ -166,6 +166,8 @@ fn a_block_that_cannot_work_is_an_error_on_its_first_line() {
         ("listener 1\ncertfile c".into(), "no `keyfile`"),
         ("listener 1\nkeyfile k".into(), "no `certfile`"),
         ("listener 1\ncafile c".into(), "no `certfile` and `keyfile`"),
+        ("listener 1\nrequire_certificate true".into(), "has no TLS"),
+        ("listener 1\nuse_subject_as_username true".into(), "has no TLS"),
         (format!("{tls}require_certificate true"), "no `cafile`"),
         (format!("{tls}use_identity_as_username true"), "`require_certificate true`"),
     ] {

@@ -46,6 +46,10 @@ impl Parser {
                     self.settings.listeners.push(block.clone().finish(&mut self.notes)?);
                 }
             } else if self.default_listener == Some(index) && !has_port {
+                if let Some((name, place)) = &self.default_guard {
+                    let cause = "would protect no listener here; put it after a `listener` line of this file";
+                    return Err(place.error(format!("`{name}` {cause}")));
+                }
                 let text =
                     "options for a listener have no effect here, before any `listener` line of this file";
                 self.notes.push(block.place.warning(text));

@@ -51,6 +51,8 @@ pub(super) struct Parser {
     listeners: Vec<listener::Block>,
     /// The one of `listeners` that no `listener` line opened.
     default_listener: Option<usize>,
+    /// The first option that restricts access to it, which must not be dropped if it is never opened.
+    default_guard: Option<(&'static str, Place)>,
     bridges: Vec<bridge::Block>,
     plugins: Vec<Plugin>,
     /// ShareName, option and value. They are applied last, since they inherit defaults from anywhere.
@@ -86,6 +88,7 @@ impl Parser {
             access: listener::Access::default(),
             listeners: Vec::new(),
             default_listener: None,
+            default_guard: None,
             bridges: Vec::new(),
             plugins: Vec::new(),
             named_shares: Vec::new(),
@@ -137,8 +140,16 @@ impl Parser {
         if let Entry::Bridge(_) | Entry::BridgeTransport(_) = entry {
             self.bridges[block].seen.insert(name, place.clone());
         }
+        if self.default_guard.is_none() && self.default_listener.is_some_and(|index| self.is_guarded(index)) {
+            self.default_guard = Some((name, place.clone()));
+        }
         self.seen.entry(name).or_insert(place);
         Ok(())
+    }
+
+    fn is_guarded(&self, listener: usize) -> bool {
+        self.listeners[listener].is_guarded()
+            || self.plugins.iter().any(|plugin| plugin.is_chosen_by(listener))
     }
 
     /// Applies an option, and returns the index of the listener or bridge that took it, else 0.
