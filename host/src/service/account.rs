@@ -1,7 +1,7 @@
 //! Giving up root.
 
 use std::ffi::CString;
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::{env, io};
@@ -67,6 +67,8 @@ impl Account {
     }
 
     fn make_folder(&self, folder: &Path) -> io::Result<()> {
+        let folder = &std::path::absolute(folder)?;
+        let missing = folder.ancestors().take_while(|folder| !folder.exists()).count();
         folder
             .parent()
             .map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))?;
@@ -76,7 +78,9 @@ impl Account {
             folder.components().as_path(),
             Some(self.uid.as_raw()),
             Some(self.gid.as_raw()),
-        )
+        )?;
+        // The store will find the folder in place, and so will not sync the new names into their parents.
+        folder.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
     }
 
     /// The user id goes last, since only root may change groups.
