@@ -70,6 +70,45 @@ fn dropping_the_future_frees_the_port_and_the_store() {
 }
 
 #[test]
+fn dropping_the_future_keeps_an_acknowledgement_that_was_on_its_way() {
+    let store = tempfile::tempdir().unwrap();
+    for job in ["first", "second"] {
+        let server = Server::start(on_port(0, store.path())).unwrap();
+        let broker = server.handle();
+        let work = async {
+            let mut worker = broker.connect("worker", Session::Persistent).await?;
+            worker.subscribe("jobs", AtLeastOnce).await?;
+            worker.publish("jobs", job.as_bytes(), AtLeastOnce).await?;
+            worker.receive().await
+        };
+        let done = smol::block_on(future::or(async { panic!("it ended: {:?}", server.run().await) }, work));
+        assert_eq!(done.unwrap().payload, job.as_bytes());
+    }
+}
+
+#[test]
+fn a_qos_2_identifier_left_by_the_last_client_swallows_nothing() {
+    let store = tempfile::tempdir().unwrap();
+    smol::block_on(beside(Server::start(on_port(0, store.path())).unwrap(), async |broker| {
+        let mut reader = broker.connect("reader", Session::Clean).await?;
+        reader.subscribe("t", AtLeastOnce).await?;
+        let mut dying = broker.connect("writer", Session::Persistent).await?;
+        assert_eq!(future::poll_once(dying.publish("t", b"unreleased", ExactlyOnce)).await, None);
+        drop(dying);
+        assert_eq!(reader.receive().await?.payload, b"unreleased");
+
+        let mut heir = broker.connect("writer", Session::Persistent).await?;
+        for payload in ["held identifier", "free identifier"] {
+            heir.publish("t", payload.as_bytes(), ExactlyOnce).await?;
+        }
+        assert_eq!(reader.receive().await?.payload, b"held identifier");
+        let refusal = heir.publish("$SYS/x", b"", ExactlyOnce).await;
+        assert_eq!(refusal, Err(ClientError::Refused(Reason::NOT_AUTHORIZED)));
+        Ok(())
+    }));
+}
+
+#[test]
 fn an_idle_broker_keeps_its_deadlines() {
     let store = tempfile::tempdir().unwrap();
     let mut settings = on_port(0, store.path());

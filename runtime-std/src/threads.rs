@@ -57,7 +57,7 @@ impl Wake for Nudge {
 /// Dropping it waits for its threads, which end when their wires are dropped.
 struct Spawner {
     waker: Waker,
-    /// The most connections at once.
+    /// How many connections it takes for clients to be refused.
     room: usize,
     /// Those of the latest connection with each token.
     threads: Vec<Vec<JoinHandle<()>>>,
@@ -68,10 +68,14 @@ impl Reactor for Spawner {
         self.waker.clone()
     }
 
-    fn attach(&mut self, socket: Socket, token: Token, waker: &dyn Fn() -> Waker) -> io::Result<Wire> {
-        if token >= self.room {
+    fn check_room(&self, open: usize) -> io::Result<()> {
+        if open >= self.room {
             return Err(io::Error::other(format!("there are threads for only {} connections", self.room)));
         }
+        Ok(())
+    }
+
+    fn attach(&mut self, socket: Socket, token: Token, waker: &dyn Fn() -> Waker) -> io::Result<Wire> {
         socket.set_nonblocking(false)?;
         let socket = Arc::new(socket);
         let (wire, to_broker, from_broker) = Wire::piped(&socket, waker());

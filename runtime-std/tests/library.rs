@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use hikyaku_core::codec::{Connect, Packet, Properties, Version};
 use hikyaku_std::QoS::{AtLeastOnce, AtMostOnce, ExactlyOnce};
+use hikyaku_std::rules::{Address, Bridge};
 use hikyaku_std::{Client, ClientError, Levels, Listener, Message, Reason, Server, Session, Settings};
 
 fn settings(store: Option<&Path>) -> Settings {
@@ -165,6 +166,30 @@ fn a_reload_applies_all_or_nothing() {
     handle.reload(closed).unwrap();
     assert_eq!(log_in(handle.addresses()[0], None), 5);
     assert_eq!(client.publish("t", b"still here", AtLeastOnce), Ok(()));
+}
+
+#[test]
+fn a_bridge_dials_though_clients_have_taken_all_the_threads() {
+    let mut settings = settings(None);
+    settings.broker.limits.memory_limit = 64 * (640 << 10);
+    settings.broker.limits.connect_timeout = Duration::from_secs(600);
+    let server = Server::start(settings.clone()).unwrap();
+    let connect = || TcpStream::connect(server.handle().addresses()[0]).unwrap();
+    let first_byte = |socket: TcpStream| {
+        socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let mut byte = Vec::new();
+        socket.take(1).read_to_end(&mut byte).unwrap();
+        byte.pop()
+    };
+    let _crowd = [(); 64].map(|()| connect());
+    assert_eq!(first_byte(connect()), None);
+
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let addresses = vec![Address { host: "127.0.0.1".into(), port: hub.local_addr().unwrap().port() }];
+    let rules = vec!["t out 1".parse().unwrap()];
+    settings.bridges.push(Bridge { addresses, rules, ..Bridge::new("up", "edge") }.into());
+    server.handle().reload(settings).unwrap();
+    assert_eq!(first_byte(hub.accept().unwrap().0), Some(0x10), "CONNECT");
 }
 
 #[test]

@@ -73,6 +73,10 @@ pub struct Client {
     /// The packet identifier of the latest request; 0 stands for CONNECT.
     request: u16,
     answer: Option<Reason>,
+    /// Whether the session was taken over, so that the broker may hold an earlier client's QoS 2 identifiers.
+    is_resumed: bool,
+    /// Whether the next PUBCOMP for `request` answers the PUBREL that went ahead of it.
+    is_freeing: bool,
     /// Messages with their packet identifiers. Those above QoS 0 are bounded by the broker's window.
     unread: VecDeque<(Message, u16)>,
     unread_qos0_bytes: usize,
@@ -94,6 +98,8 @@ impl Client {
             unparsed: Vec::new(),
             request: 0,
             answer: None,
+            is_resumed: false,
+            is_freeing: false,
             unread: VecDeque::new(),
             unread_qos0_bytes: 0,
             dropped: 0,
@@ -167,11 +173,17 @@ impl Client {
             return self.until(|client| client.unsent.is_empty().then_some(())).await;
         }
         publish.packet_id = self.next_request();
+        if self.is_resumed && publish.qos == QoS::ExactlyOnce {
+            // Until its PUBREL, a PUBLISH with a held identifier counts as a repeat [MQTT-4.3.3-10].
+            self.acknowledge(AckKind::PubRel, publish.packet_id);
+            self.is_freeing = true;
+        }
         self.ask(Packet::Publish(publish)).await
     }
 
     fn next_request(&mut self) -> u16 {
         self.request = self.request.checked_add(1).unwrap_or(1);
+        self.is_freeing = false;
         self.request
     }
 
@@ -233,13 +245,21 @@ impl Client {
 
     fn handle(&mut self, packet: Packet<'_>) {
         match packet {
-            Packet::ConnAck(connack) => self.answer = Some(connack.reason),
+            Packet::ConnAck(connack) => {
+                self.is_resumed = connack.session_present;
+                self.answer = Some(connack.reason);
+            }
             Packet::Publish(publish) => self.keep(publish),
             Packet::Ack(Ack { kind: AckKind::PubRel, packet_id, .. }) => {
                 self.acknowledge(AckKind::PubComp, packet_id);
             }
             Packet::Ack(Ack { kind: AckKind::PubRec, packet_id, reason }) if !reason.is_error() => {
                 self.acknowledge(AckKind::PubRel, packet_id);
+            }
+            Packet::Ack(Ack { kind: AckKind::PubComp, packet_id, .. })
+                if self.is_freeing && packet_id == self.request =>
+            {
+                self.is_freeing = false;
             }
             Packet::Ack(ack) if ack.packet_id == self.request => self.answer = Some(ack.reason),
             Packet::SubAck(packet_id, &[code]) | Packet::UnsubAck(packet_id, &[code])

@@ -55,6 +55,10 @@ impl Connections {
         }
     }
 
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.table.is_empty()
     }
@@ -102,6 +106,17 @@ impl Connections {
         }
     }
 
+    /// For when the runtime no longer says which are.
+    pub fn assume_all_ready(&mut self) {
+        for token in self.all_tokens() {
+            self.ready(token, Readiness::ALL);
+        }
+    }
+
+    fn all_tokens(&self) -> Vec<Token> {
+        self.table.iter().map(|(token, _)| token).collect()
+    }
+
     pub fn send(&mut self, id: ConnectionId) {
         if let Some(token) = self.token(id) {
             self.queue_write(token);
@@ -123,7 +138,7 @@ impl Connections {
 
     /// Drops every connection at once.
     pub fn abandon(&mut self, broker: &mut Broker, now: Instant) {
-        for token in Vec::from_iter(self.table.iter().map(|(token, _)| token)) {
+        for token in self.all_tokens() {
             self.report_end(token, None, broker, now);
             self.remove(token);
         }

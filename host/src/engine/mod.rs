@@ -140,7 +140,7 @@ impl Engine {
 
     /// Does a bounded share of all that can be done without waiting. Breaks once the broker has stopped.
     pub fn turn(&mut self) -> ControlFlow<()> {
-        self.now = self.origin.1 + self.origin.0.elapsed();
+        self.read_clock();
         if self.mailbox.answer_bell() {
             self.read_mail();
         }
@@ -175,6 +175,12 @@ impl Engine {
 
     /// Has the core hand out all that it has not stored yet, without waiting for any peer.
     fn halt(&mut self) {
+        // What has arrived since the last turn may hold acknowledgements.
+        self.read_clock();
+        self.ask_to_stop();
+        self.read_mail();
+        self.connections.assume_all_ready();
+        self.read_connections();
         self.tell(Input::Stop);
         self.act();
         self.connections.abandon(&mut self.broker, self.now);
@@ -184,6 +190,17 @@ impl Engine {
             self.tell(Input::Tick);
             self.perform_actions();
         }
+    }
+
+    fn ask_to_stop(&mut self) {
+        if self.stage == Stage::Running {
+            self.doors.close();
+            self.stage = Stage::AskedToStop;
+        }
+    }
+
+    fn read_clock(&mut self) {
+        self.now = self.origin.1 + self.origin.0.elapsed();
     }
 
     fn tell(&mut self, input: Input<'_>) {
@@ -288,11 +305,8 @@ impl Engine {
                 log_notes(&self.logger, &self.plan.notes);
                 self.tell(Input::Reconfigure(Box::new(self.plan.config.clone())));
             }
-            Letter::Stop if is_running => {
-                self.doors.close();
-                self.stage = Stage::AskedToStop;
-            }
-            Letter::Client(..) | Letter::Reload(_) | Letter::Stop => {}
+            Letter::Stop => self.ask_to_stop(),
+            Letter::Client(..) | Letter::Reload(_) => {}
         }
     }
 
@@ -305,7 +319,7 @@ impl Engine {
         let Some(transport) = acceptor.accept() else {
             if let Some(id) =
                 self.broker.accept(self.now, Peer { listener, address: &address, identity: None })
-                && let Err(error) = self.attach(socket, None, Phase::Open(id))
+                && let Err(error) = self.attach_client(socket, None, Phase::Open(id))
             {
                 self.report_failure(id, &error);
             }
@@ -313,7 +327,7 @@ impl Engine {
         };
         let until = self.now + limits.connect_timeout;
         let greeting = Greeting::Client { listener, address: address.clone(), until };
-        if let Err(error) = self.attach(socket, Some(transport), Phase::Greeting(Box::new(greeting)))
+        if let Err(error) = self.attach_client(socket, Some(transport), Phase::Greeting(Box::new(greeting)))
             && self.refusals.allows()
         {
             let line = format!("Client connection from {address} denied: {}.", plain_words(&error));
@@ -327,6 +341,16 @@ impl Engine {
             let wire = Wire::in_memory(incoming, outgoing, self.mailbox.waker(self.connections.next_token()));
             self.connections.insert(Connection::new(wire, None, Phase::Open(id)));
         }
+    }
+
+    fn attach_client(
+        &mut self,
+        socket: Socket,
+        transport: Option<Transport>,
+        phase: Phase,
+    ) -> io::Result<()> {
+        self.reactor.check_room(self.connections.len())?;
+        self.attach(socket, transport, phase)
     }
 
     fn attach(&mut self, socket: Socket, transport: Option<Transport>, phase: Phase) -> io::Result<()> {

@@ -29,6 +29,12 @@ pub trait Reactor: Send {
     /// Wakes the runtime's loop, from any thread.
     fn waker(&self) -> Waker;
 
+    /// Refuses a client if `open` connections leave no room for it. A bridge's link is never asked about, so that
+    /// clients cannot crowd it out.
+    fn check_room(&self, _open: usize) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Takes on a connected socket, which may or may not be set to block.
     ///
     /// The runtime then tells the engine whenever the wire becomes ready: by giving `token` to
