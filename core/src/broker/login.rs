@@ -165,7 +165,10 @@ impl Broker {
         if let Some(old) = old.filter(|_| !connect.clean) {
             return Ok((old, true, self.resume_session(old, identity, mqtt5, expiry)));
         }
-        let ended = old.map_or(Promise::NONE, |old| self.end_session(old)); // [MQTT-3.1.2-4]
+        if let Some(old) = old {
+            self.end_session(old); // [MQTT-3.1.2-4]
+        }
+        let ended = self.endings.get(&self.hasher.hash(0, &identity.client_id)).copied().unwrap_or_default();
         let (session, promise) = self.create_client_session(identity, mqtt5, expiry);
         Ok((session, false, promise.max(ended)))
     }

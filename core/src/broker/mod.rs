@@ -56,7 +56,8 @@ use core::fmt;
 use core::mem::{replace, take};
 use core::time::Duration;
 
-use hashbrown::HashTable;
+use foldhash::fast::FixedState;
+use hashbrown::{HashMap, HashTable};
 
 use self::bridge::Bridge;
 use self::connection::{Connection, Stage};
@@ -179,6 +180,9 @@ pub struct Broker {
     started: Instant,
     /// The last number given to a session or group.
     last_number: u64,
+    /// Stored sessions that have ended, by the hash of their client identifier, until that is safe. A
+    /// CONNACK that says there is no session must not be undone by a crash.
+    endings: HashMap<u64, Promise, FixedState>,
     /// Counts reloads.
     configuration: u32,
     /// Connections that are not read until the store catches up.
@@ -223,6 +227,7 @@ impl Broker {
             random,
             started: now,
             last_number: 0,
+            endings: HashMap::default(),
             configuration: 0,
             throttled: Vec::new(),
             postponed: Vec::new(),
@@ -401,6 +406,8 @@ impl Broker {
     fn stored(&mut self, number: u64) {
         let Ledger { budget, journal, .. } = &mut self.cx.ledger;
         journal.confirm(number, budget);
+        self.endings.retain(|_, ending| *ending > journal.safe());
+        self.endings.shrink_to_fit();
         for id in take(&mut self.cx.gated) {
             if let Some(connection) = self.connections.get_mut(id) {
                 connection.open_gate(id, &mut self.cx);

@@ -336,8 +336,8 @@ impl Broker {
         self.cx.timers.set(&mut self.sessions[id].alarm, Timer::Session(id), ends.min(will_goes));
     }
 
-    /// Removes an offline session and all that it has. Returns the promise that it is gone.
-    pub(super) fn end_session(&mut self, id: SessionId) -> Promise {
+    /// Removes an offline session and all that it has.
+    pub(super) fn end_session(&mut self, id: SessionId) {
         self.unsubscribe_all(id);
         self.publish_will(id); // [MQTT-3.1.2-8]
         self.drop_outgoing(id, Loss::SessionEnded);
@@ -347,11 +347,13 @@ impl Broker {
         if let Ok(entry) = self.clients.find_entry(hash, |other| *other == id) {
             entry.remove();
         }
-        let Some(mut session) = self.sessions.remove(id) else { return Promise::NONE };
+        let Some(mut session) = self.sessions.remove(id) else { return };
         self.cx.timers.cancel(&mut session.alarm, Timer::Session(id));
         let traffic = take(&mut session.traffic).map_or(0, |_| size_of::<Traffic>());
         self.cx.ledger.budget.release(Session::cost_of(&session.identity) + traffic);
-        if session.is_durable { self.cx.ledger.journal.delete(session.record(false)) } else { Promise::NONE }
+        if session.is_durable && self.cx.ledger.journal.has_store() {
+            self.endings.insert(hash, self.cx.ledger.journal.delete(session.record(false)));
+        }
     }
 
     /// Gives up all that an offline session is owed. What a group gave it becomes a dead letter [MQTT-4.8.2-5].

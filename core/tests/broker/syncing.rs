@@ -270,3 +270,15 @@ fn time_spent_waiting_for_the_disk_is_held_against_no_receiver() {
     hub.wait(1000);
     assert!(!far.is_closed() && !worker.is_closed(), "their PUBRELs have not been sent");
 }
+
+#[test]
+fn a_connack_that_finds_no_session_waits_until_the_old_one_is_gone_for_good() {
+    let hub = Hub::default();
+    hub.absentee("gone", "t", 1);
+    hub.hold_syncs();
+    hub.knock(hello("gone")).vanish();
+    let again = hub.knock(hello("gone"));
+    again.expect_nothing();
+    hub.release();
+    assert!(matches!(again.packets()[..], [Packet::ConnAck(connack)] if !connack.session_present));
+}
