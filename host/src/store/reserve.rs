@@ -58,7 +58,10 @@ impl Reserve {
         let mut noise = vec![0; self.piece_bytes as usize];
         random.fill(&mut noise);
         while !self.is_whole() {
-            disk.create(&name(self.pieces))?.append(&noise)?;
+            let name = name(self.pieces);
+            let made = disk.create(&name)?.append(&noise);
+            // A quota does not show in the free bytes. Part of a piece would keep the room that was freed.
+            made.inspect_err(|_| drop(disk.remove(&name)))?;
             self.pieces += 1;
         }
         Ok(())

@@ -77,6 +77,7 @@ struct State {
     safe_names: Names,
     unsynced: Vec<Relink>,
     capacity: u64,
+    quota: u64,
     /// Operations until the power goes.
     power: Option<u64>,
     is_off: bool,
@@ -100,6 +101,7 @@ impl SimDisk {
             safe_names: Names::new(),
             unsynced: Vec::new(),
             capacity: 1 << 40,
+            quota: u64::MAX,
             power: None,
             is_off: false,
             fault: None,
@@ -144,6 +146,11 @@ impl SimDisk {
     /// Sets how many bytes all files together may have.
     pub fn set_capacity(&self, bytes: u64) {
         lock(&self.0).capacity = bytes;
+    }
+
+    /// The same, but as a user's quota, which [`free_bytes`](Disk::free_bytes) does not show.
+    pub fn set_quota(&self, bytes: u64) {
+        lock(&self.0).quota = bytes;
     }
 
     /// Lets `after` operations of this kind succeed, and fails the next `times`.
@@ -324,10 +331,12 @@ impl File for SimFile {
         state.powered()?;
         let outcome = state.operate(Fault::Write);
         let tried = if outcome.is_ok() { bytes.len() } else { state.random.usize(..=bytes.len()) };
-        let written = state.capacity.saturating_sub(state.held()).min(tried as u64);
+        let written = state.capacity.min(state.quota).saturating_sub(state.held()).min(tried as u64);
         state.usage.written += written;
         lock(&self.contents).bytes.extend_from_slice(&bytes[..written as usize]);
-        outcome.and(if written < tried as u64 { Err(ErrorKind::StorageFull.into()) } else { Ok(()) })
+        let full =
+            if state.quota < state.capacity { ErrorKind::QuotaExceeded } else { ErrorKind::StorageFull };
+        outcome.and(if written < tried as u64 { Err(full.into()) } else { Ok(()) })
     }
 
     fn sync(&mut self) -> io::Result<()> {

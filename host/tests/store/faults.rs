@@ -76,6 +76,22 @@ fn the_reserve_outlasts_a_neighbour_that_takes_all_that_is_freed() {
 }
 
 #[test]
+fn the_room_of_a_released_piece_stays_free_under_a_quota() {
+    let mut rig = Rig::new(64_000);
+    rig.disk.set_quota(rig.disk.usage().held);
+    for round in 0..20 {
+        rig.commit([Change::Put { key: b"session", value: &[round] }]);
+        assert!(!rig.store.health().writable);
+        assert_eq!(rig.sizes(".reserve6"), [16_000], "one piece is enough");
+        assert_eq!(rig.sizes(".reserve7"), [0; 0]);
+    }
+    rig.disk.set_quota(u64::MAX);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
 fn a_store_starts_on_a_disk_with_no_room_at_all() {
     let mut rig = Rig::new(64_000);
     rig.commit([push(1, 0, b"waiting")]);
