@@ -55,8 +55,8 @@ pub fn take_words<const N: usize>(bytes: &mut impl Buf) -> Option<[u64; N]> {
 pub struct Header {
     /// The latest when the file was made.
     pub stamp: Stamp,
-    /// In a journal: how much of the journal before it counts.
-    pub previous_len: u64,
+    /// In a journal: how much of the journal before it counts. Otherwise the highest queue so far.
+    pub mark: u64,
 }
 
 /// Appends frames to a file. It must be dropped after any error: that file is not trusted again.
@@ -72,7 +72,7 @@ impl Writer {
     pub fn create(disk: &dyn Disk, name: Name, header: Header) -> io::Result<Self> {
         let file = disk.create(&name.with(UNFINISHED))?;
         let mut writer = Self { name, file, written: 0, buffer: preamble(VERSION) };
-        writer.frame(words([header.stamp.time, header.stamp.wall, header.previous_len]), &[]);
+        writer.frame(words([header.stamp.time, header.stamp.wall, header.mark]), &[]);
         Ok(writer)
     }
 
@@ -158,8 +158,7 @@ impl Reader {
         let version = (found == preamble(version)).then_some(version);
         self.skip(PREAMBLE_LEN);
         let fields = self.frame()?.and_then(|mut body| take_words(&mut body));
-        let header =
-            |[time, wall, previous_len]: [u64; 3]| Header { stamp: Stamp { time, wall }, previous_len };
+        let header = |[time, wall, mark]: [u64; 3]| Header { stamp: Stamp { time, wall }, mark };
         Ok((version, fields.map(header)))
     }
 

@@ -91,7 +91,7 @@ impl Journal {
     }
 
     fn renew(&mut self, files: &mut Files) -> io::Result<()> {
-        let header = Header { stamp: self.stamp, previous_len: self.synced_len };
+        let header = Header { stamp: self.stamp, mark: self.synced_len };
         let writer = files.create(self.next, header, |writer| put(writer, 0, &self.unsynced))?;
         self.next = Name::new(Kind::Journal, self.next.number + 1, files.random.u32(..));
         self.confirm(writer);

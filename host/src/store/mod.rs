@@ -22,6 +22,7 @@ mod queues;
 mod recovery;
 mod reserve;
 mod run;
+mod salvage;
 mod settings;
 mod simulated;
 mod spill;

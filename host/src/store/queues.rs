@@ -21,6 +21,8 @@ pub struct Queues {
     pub recent: BTreeMap<u64, VecDeque<Slot>>,
     /// How many there are.
     pub recent_count: usize,
+    /// The highest number of any queue that has ever had an item.
+    pub highest: u64,
     /// How many checkpoints have begun.
     pub epoch: u32,
     /// The runs that have unsettled items. Those of a run all come before the next run's start.
@@ -36,6 +38,7 @@ pub struct Queues {
 impl Queues {
     pub fn push(&mut self, queue: u64, slot: Slot) {
         self.recent_count += 1;
+        self.highest = self.highest.max(queue);
         if let Some(slots) = self.recent.get_mut(&queue)
             && slots.back().is_some_and(|last| last.position < slot.position)
         {
@@ -115,9 +118,16 @@ impl Queues {
 
     /// The index's changes since this was last called.
     pub fn take_changes(&mut self) -> impl Iterator<Item = Row> {
-        std::mem::take(&mut self.changed).into_iter().map(|key| {
-            ((Subject::Runs, key.encode().into()), self.runs.get(&key).map(|run| run.encode().into()))
-        })
+        std::mem::take(&mut self.changed).into_iter().map(|key| self.row(key))
+    }
+
+    /// The whole index.
+    pub fn rows(&self) -> impl Iterator<Item = Row> {
+        self.runs.keys().map(|&key| self.row(key))
+    }
+
+    fn row(&self, key: RunKey) -> Row {
+        ((Subject::Runs, key.encode().into()), self.runs.get(&key).map(|run| run.encode().into()))
     }
 
     /// Reads a run's unsettled items. Those that damage has taken are logged and forgotten.

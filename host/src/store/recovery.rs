@@ -8,7 +8,7 @@ use hikyaku_core::store::{Health, changes};
 
 use super::files::Files;
 use super::frame::{Header, VERSION};
-use super::journal::{self, Journal, Subject};
+use super::journal::{self, Entry, Journal, Subject};
 use super::name::{Kind, Name, UNFINISHED};
 use super::queues::Queues;
 use super::reserve::Reserve;
@@ -45,10 +45,12 @@ impl Store {
             journal_fails: false,
             health: Health { room: 0, writable: true },
         };
+        let marks = headers.iter().filter(|(name, _)| name.kind != Kind::Journal);
+        store.queues.highest = marks.map(|(_, header)| header.mark).max().unwrap_or(0);
         store.retire_covered_files();
         let has_missing = store.report_missing_files();
-        store.read_index()?;
-        store.replay_journals(&headers)?;
+        let entries = store.read_journals(&headers)?;
+        store.replay(entries, has_missing)?;
         store.check_spill_files(has_missing)?;
         Ok(store)
     }
@@ -69,35 +71,54 @@ impl Store {
         self.upkeep.merge_all
     }
 
-    fn read_index(&mut self) -> io::Result<()> {
-        let tables: Vec<_> = self.files.of(Kind::Table).map(|(name, _)| name).collect();
-        let mut rows = Merge::new(&mut self.files, &tables, &[])?;
-        while let Some(((Subject::Runs, key), value)) = rows.next(&mut self.files)? {
-            if let Some((key, run)) = value.and_then(|value| Run::decode(&key, &value)) {
-                self.queues.place(key, run);
-                self.queues.changed.remove(&key);
-            }
-        }
-        Ok(())
-    }
-
-    fn replay_journals(&mut self, headers: &BTreeMap<Name, Header>) -> io::Result<()> {
+    /// The entries of all the journals, oldest first.
+    fn read_journals(&mut self, headers: &BTreeMap<Name, Header>) -> io::Result<Vec<Entry>> {
         let journals: Vec<_> = self.files.of(Kind::Journal).map(|(name, _)| name).collect();
+        let mut all = Vec::new();
         for (index, &name) in journals.iter().enumerate() {
             let next = journals.get(index + 1).filter(|next| next.number == name.number + 1);
-            let len = next.and_then(|next| headers.get(next)).map(|header| header.previous_len);
+            let len = next.and_then(|next| headers.get(next)).map(|header| header.mark);
             let (entries, len) = journal::read(&mut self.files, name, len)?;
             let mut stamp = self.journal.stamp;
             for entry in entries {
                 if changes(&entry.changes).all(|change| change.is_ok()) {
-                    self.change(entry.subject, &entry.changes);
                     stamp = stamp.max(entry.stamp);
+                    all.push(entry);
                 } else {
                     self.files.report_damage(name, "a batch makes no sense, and is lost");
                 }
             }
             self.journal = Journal::after(&mut self.files, name.number, len, stamp);
         }
+        Ok(all)
+    }
+
+    /// Reads the tables' index, and then makes the journals' changes again.
+    fn replay(&mut self, mut entries: Vec<Entry>, has_missing: bool) -> io::Result<()> {
+        let tables: Vec<_> = self.files.of(Kind::Table).map(|(name, _)| name).collect();
+        let mut rows = Merge::new(&mut self.files, &tables, &[])?;
+        let mut listed = Vec::new();
+        while let Some(((Subject::Runs, key), value)) = rows.next(&mut self.files)? {
+            listed.extend(value.and_then(|value| Run::decode(&key, &value)));
+        }
+        let mut lost = if has_missing { vec![0..=u64::MAX] } else { rows.lost_queues };
+        if self.files.damaged.iter().any(|name| name.kind == Kind::Journal) {
+            // Its changes to the index make sense only all together. Without them a new message is still
+            // in a journal, and an old one is where it was, or is searched for if that file has gone.
+            entries.retain(|entry| entry.subject != Subject::Runs);
+            let moved = listed.iter().filter(|(_, run)| !self.files.sizes.contains_key(&run.file));
+            lost.extend(moved.map(|(key, _)| key.queue..=key.queue));
+            lost.dedup();
+        }
+        if lost.is_empty() {
+            for (key, run) in listed {
+                self.queues.place(key, run);
+                self.queues.changed.remove(&key);
+            }
+        } else {
+            self.salvage(listed, &lost)?;
+        }
+        entries.into_iter().for_each(|entry| self.change(entry.subject, &entry.changes));
         Ok(())
     }
 

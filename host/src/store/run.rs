@@ -39,13 +39,17 @@ impl RunKey {
     pub fn encode(self) -> Vec<u8> {
         [self.queue.to_be_bytes(), self.start.to_be_bytes()].concat()
     }
+
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        Some(Self { queue: bytes.try_get_u64().ok()?, start: bytes.try_get_u64().ok()? })
+    }
 }
 
 /// Where a run is, and which of its items are unsettled.
 #[derive(Clone, Debug)]
 pub struct Run {
     pub file: Name,
-    offset: u64,
+    pub offset: u64,
     len: u32,
     /// How many items it was written with.
     count: u32,
@@ -78,6 +82,45 @@ impl Run {
             unsettled: stretches.map(|all| all[0].position..all[0].position + all.len() as u64).collect(),
         };
         (RunKey { queue, start: slots[0].position }, run)
+    }
+
+    /// A run of all the items in the frame that has this place in a spill file.
+    pub fn of_frame(file: Name, place: Range<u64>, body: &[u8]) -> Option<(RunKey, Self)> {
+        let len = u32::try_from(place.end - place.start).ok()?;
+        let mut run = Self { file, offset: place.start, len, count: 0, bytes: 0, unsettled: Vec::new() };
+        let mut key = None;
+        for change in changes(body).flatten() {
+            if let Change::Push { queue, position, message, .. } = change
+                && key.get_or_insert(RunKey { queue, start: position }).queue == queue
+                && position >= run.span().end
+            {
+                run.append(position..position.checked_add(1)?);
+                run.count += 1;
+                run.bytes += message.len() as u32;
+            }
+        }
+        Some((key?, run))
+    }
+
+    /// Takes in a run of the same queue and file, if that follows it directly in both and they fit.
+    /// Across a gap in the positions there may be a run in another file.
+    pub fn join(&mut self, next: &Self, max_bytes: u64) -> bool {
+        let follows = self.end() == next.offset && self.span().end == next.span().start;
+        let joins = follows && next.end() - self.offset <= max_bytes;
+        if joins {
+            next.unsettled.iter().for_each(|positions| self.append(positions.clone()));
+            self.len += next.len;
+            self.count += next.count;
+            self.bytes += next.bytes;
+        }
+        joins
+    }
+
+    fn append(&mut self, positions: Range<u64>) {
+        match self.unsettled.last_mut() {
+            Some(last) if last.end == positions.start => last.end = positions.end,
+            _ => self.unsettled.push(positions),
+        }
     }
 
     /// Reads the unsettled items, in order, but for any that damage has taken.
@@ -162,8 +205,8 @@ impl Run {
         words([self.file.number, self.offset].into_iter().chain(sizes).chain(ranges)).collect()
     }
 
-    pub fn decode(mut key: &[u8], mut value: &[u8]) -> Option<(RunKey, Self)> {
-        let key = RunKey { queue: key.try_get_u64().ok()?, start: key.try_get_u64().ok()? };
+    pub fn decode(key: &[u8], mut value: &[u8]) -> Option<(RunKey, Self)> {
+        let key = RunKey::decode(key)?;
         let [number, offset] = take_words(&mut value)?;
         let [salt, len, count, bytes] = take_words(&mut value)?.map(|word| word as u32);
         let ranges = std::iter::from_fn(|| take_words(&mut value).map(|[start, end]| start..end));

@@ -4,6 +4,7 @@ use std::io;
 use std::time::SystemTime;
 
 use hikyaku_core::log::Level;
+use hikyaku_core::store::QueueSummary;
 use hikyaku_core::{Broker, Config, Instant, Recovery};
 
 use super::{Error, Folder, Log, Options, Settings, Store};
@@ -38,6 +39,10 @@ impl Store {
         let (queues, mut unreadable) = (self.queues()?, 0);
         let mut recovery = Recovery::new(config, seed, now, self.health());
         self.records(|key, value| unreadable += u64::from(recovery.record(key, value).is_err()))?;
+        // Damage can bring back the messages of a queue that has gone, so nobody else may get its number.
+        if queues.last().map_or(0, |last| last.queue) < self.queues.highest {
+            recovery.queue(QueueSummary { queue: self.queues.highest, positions: 0..0, len: 0, bytes: 0 });
+        }
         queues.into_iter().for_each(|queue| recovery.queue(queue));
         if unreadable > 0 {
             self.log(Level::Error, format!("Store: {unreadable} records make no sense, and are ignored."));

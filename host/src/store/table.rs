@@ -2,7 +2,7 @@
 //! them needs no index in memory.
 
 use std::io;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -12,6 +12,7 @@ use super::files::Files;
 use super::frame::{Header, Piece, Reader, Writer};
 use super::journal::Subject;
 use super::name::Name;
+use super::run::RunKey;
 
 /// The body of a table's last frame, without which it has been cut short.
 const END: u8 = 0;
@@ -42,24 +43,39 @@ impl Source {
         Ok(Self::Table { name, reader: files.read(name)?, last_gap: 0..0 })
     }
 
-    fn next(&mut self, files: &mut Files) -> io::Result<Option<Row>> {
+    /// The next row, and whether damage has taken any before it.
+    fn next(&mut self, files: &mut Files) -> io::Result<(Option<Row>, bool)> {
         let (name, reader, last_gap) = match self {
             Self::Table { name, reader, last_gap } => (*name, reader, last_gap),
-            Self::Memory { rows, next } => return Ok(rows.get(*next).cloned().inspect(|_| *next += 1)),
+            Self::Memory { rows, next } => {
+                return Ok((rows.get(*next).cloned().inspect(|_| *next += 1), false));
+            }
         };
+        let mut has_gap = false;
         while let (start, Some(piece)) = (reader.offset(), reader.next()?) {
             match piece {
-                Piece::Frame(body) if *body == [END] => return Ok(None),
-                Piece::Frame(body) if let Some(row) = decode(body.clone()) => return Ok(Some(row)),
+                Piece::Frame(body) if *body == [END] => return Ok((None, has_gap)),
+                Piece::Frame(body) if let Some(row) = decode(body.clone()) => {
+                    return Ok((Some(row), has_gap));
+                }
                 _ => *last_gap = start..reader.offset(),
             }
             files.report_gap(name, last_gap);
+            has_gap = true;
         }
         if last_gap.end < reader.size() {
             files.report_damage(name, "it has been cut short, and its last records are lost");
         }
-        Ok(None)
+        Ok((None, true))
     }
+}
+
+/// The queues whose runs may have been listed between two rows. `None` is an end of the table.
+fn queues_between(before: Option<&Row>, after: Option<&Row>) -> Option<RangeInclusive<u64>> {
+    let queue = |((subject, key), _): &Row| {
+        RunKey::decode(key).filter(|_| *subject == Subject::Runs).map(|key| key.queue)
+    };
+    Some(before.map_or(Some(0), queue)?..=after.and_then(queue).unwrap_or(u64::MAX))
 }
 
 fn decode(mut body: Bytes) -> Option<Row> {
@@ -77,6 +93,8 @@ pub struct Merge {
     heads: Vec<(Row, Source)>,
     /// The weight of all the rows taken so far, hidden ones too.
     pub consumed: u64,
+    /// The queues whose part of the index has been found damaged so far.
+    pub lost_queues: Vec<RangeInclusive<u64>>,
 }
 
 impl Merge {
@@ -85,11 +103,25 @@ impl Merge {
         let mut sources =
             tables.iter().map(|&name| Source::table(files, name)).collect::<io::Result<Vec<_>>>()?;
         sources.extend(newer.iter().cloned().map(Source::memory));
-        let mut heads = Vec::new();
-        for mut source in sources {
-            heads.extend(source.next(files)?.map(|row| (row, source)));
+        let mut merge = Self { heads: Vec::new(), consumed: 0, lost_queues: Vec::new() };
+        sources.into_iter().try_for_each(|source| merge.add(files, source))?;
+        Ok(merge)
+    }
+
+    fn add(&mut self, files: &mut Files, mut source: Source) -> io::Result<()> {
+        let (first, has_gap) = source.next(files)?;
+        self.lost_queues.extend(queues_between(None, first.as_ref()).filter(|_| has_gap));
+        self.heads.extend(first.map(|row| (row, source)));
+        Ok(())
+    }
+
+    /// Gives this index of runs in place of the sources' own.
+    pub fn replace_index(&mut self, files: &mut Files, index: Arc<[Row]>) -> io::Result<()> {
+        while self.heads.iter().any(|(((subject, _), _), _)| *subject == Subject::Runs) {
+            self.next(files)?;
         }
-        Ok(Self { heads, consumed: 0 })
+        self.lost_queues.clear();
+        self.add(files, Source::memory(index))
     }
 
     pub fn next(&mut self, files: &mut Files) -> io::Result<Option<Row>> {
@@ -99,7 +131,11 @@ impl Merge {
             let (row, source) = &mut self.heads[index];
             if row.0 == least.0 {
                 self.consumed += weight(row);
-                match source.next(files)? {
+                let (next, has_gap) = source.next(files)?;
+                if has_gap {
+                    self.lost_queues.extend(queues_between(Some(row), next.as_ref()));
+                }
+                match next {
                     Some(next) => *row = next,
                     None => drop(self.heads.remove(index)),
                 }
@@ -126,6 +162,15 @@ impl Draft {
         Ok((!is_done).then_some(self))
     }
 
+    /// Whether damage has taken a part of its index. It then never becomes a table.
+    pub fn is_spoilt(&self) -> bool {
+        !self.rows.lost_queues.is_empty()
+    }
+
+    pub fn abandon(self, files: &Files) {
+        files.abandon(self.writer.name);
+    }
+
     fn write(&mut self, files: &mut Files, bytes: u64) -> io::Result<bool> {
         let (goal, mut is_done) = (self.rows.consumed + bytes, false);
         while !is_done && self.rows.consumed <= goal {
@@ -133,6 +178,9 @@ impl Draft {
                 Some(row) => self.put(row),
                 None => is_done = true,
             }
+        }
+        if self.is_spoilt() {
+            return Ok(false);
         }
         if is_done {
             self.writer.frame([END], &[]);

@@ -167,7 +167,7 @@ impl Store {
     }
 
     pub(super) fn header(&self) -> Header {
-        Header { stamp: self.journal.stamp, previous_len: 0 }
+        Header { stamp: self.journal.stamp, mark: self.queues.highest }
     }
 
     /// Retires the journals that a table covers, and the tables that a wider one does.
@@ -188,6 +188,8 @@ impl Store {
     fn step_merge(&mut self) -> io::Result<bool> {
         let Some((table, inputs)) = self.upkeep.merge.take() else { return self.begin_merge() };
         match table.advance(&mut self.files, self.options.step_bytes())? {
+            // The next merge knows of the damage from its start.
+            Some(table) if table.is_spoilt() => table.abandon(&self.files),
             Some(table) => self.upkeep.merge = Some((table, inputs)),
             None => inputs.into_iter().for_each(|name| self.files.retire(name)),
         }
@@ -208,7 +210,13 @@ impl Store {
         if self.files.disk.free_bytes()? < sizes[oldest..].iter().sum::<u64>() + self.options.journal_bytes {
             return Ok(false);
         }
-        let rows = Merge::new(&mut self.files, &tables[oldest..], &[])?;
+        let mut rows = Merge::new(&mut self.files, &tables[oldest..], &[])?;
+        if all {
+            // The index in memory is whole, whatever has happened to the tables. As in a checkpoint, its
+            // newest changes must not outlive the rest of their batches.
+            self.sync()?;
+            rows.replace_index(&mut self.files, self.queues.rows().collect())?;
+        }
         let first = if oldest == 0 { 1 } else { tables[oldest].first };
         self.upkeep.merge = Some((self.draft(first, newest.number, rows)?, tables[oldest..].into()));
         self.upkeep.merge_all = false;

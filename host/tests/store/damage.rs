@@ -27,7 +27,7 @@ fn sound_files() -> (BTreeMap<String, Vec<u8>>, MemoryStore) {
     SOUND.get_or_init(write).clone()
 }
 
-fn disk_with(files: &BTreeMap<String, Vec<u8>>) -> SimDisk {
+pub fn disk_with(files: &BTreeMap<String, Vec<u8>>) -> SimDisk {
     let disk = SimDisk::new(1);
     files.iter().for_each(|(name, bytes)| disk.put(name, bytes.clone()));
     disk

@@ -8,5 +8,6 @@ mod faults;
 mod format;
 mod import;
 mod rig;
+mod salvage;
 mod thread;
 mod upkeep;

@@ -1,0 +1,75 @@
+//! Rebuilding the index of runs from the spill files, when a part of it has been lost.
+//!
+//! A spill file does not say what has been settled, so some of that comes back. What is left of the
+//! index keeps it to little.
+
+use std::io;
+use std::ops::RangeInclusive;
+
+use hikyaku_core::log::Level;
+
+use super::Store;
+use super::frame::Piece;
+use super::name::{Kind, Name};
+use super::queues::Queues;
+use super::run::{Run, RunKey};
+
+impl Store {
+    /// Makes the index from the runs that are still `listed`, and all that is found of the `lost` queues.
+    pub(super) fn salvage(
+        &mut self,
+        listed: Vec<(RunKey, Run)>,
+        lost: &[RangeInclusive<u64>],
+    ) -> io::Result<()> {
+        let mut found = Vec::new();
+        for name in self.files.of(Kind::Spill).map(|(name, _)| name).collect::<Vec<_>>() {
+            found.extend(self.scan(name, lost)?);
+        }
+        if !found.is_empty() {
+            let line = "Store: the index of queued messages is rebuilt from the spill files. Some that \
+                        were delivered or deleted may come again.";
+            self.log(Level::Warning, line.into());
+        }
+        // The last copy of a position to be written is the one that counts. A listed run goes just after
+        // what was found in its bytes, as it knows what is settled, and first if its file has gone.
+        let listed = listed.into_iter().map(|(key, run)| (run.end(), key, run));
+        let found = found.into_iter().map(|(key, run)| (run.offset, key, run));
+        let mut runs: Vec<_> = listed.chain(found).collect();
+        runs.sort_by_key(|(offset, _, run)| (self.files.sizes.contains_key(&run.file), run.file, *offset));
+        runs.into_iter().for_each(|(_, key, run)| overlay(&mut self.queues, key, run));
+        Ok(())
+    }
+
+    /// The runs of these queues in a spill file, as if nothing had been settled.
+    fn scan(&mut self, name: Name, queues: &[RangeInclusive<u64>]) -> io::Result<Vec<(RunKey, Run)>> {
+        let (mut reader, mut runs) = (self.files.read(name)?, Vec::<(RunKey, Run)>::new());
+        while let (start, Some(piece)) = (reader.offset(), reader.next()?) {
+            let place = start..reader.offset();
+            let Piece::Frame(body) = piece else {
+                self.files.report_gap(name, &place);
+                continue;
+            };
+            let is_wanted = |key: &RunKey| queues.iter().any(|range| range.contains(&key.queue));
+            if let Some((key, run)) = Run::of_frame(name, place, &body).filter(|(key, _)| is_wanted(key)) {
+                let last = runs.last_mut().filter(|(last, _)| last.queue == key.queue);
+                if !last.is_some_and(|(_, last)| last.join(&run, self.options.run_bytes())) {
+                    runs.push((key, run));
+                }
+            }
+        }
+        Ok(runs)
+    }
+}
+
+/// Places a run that may end in the middle of an older one, whose rest then becomes a run of its own.
+fn overlay(queues: &mut Queues, key: RunKey, run: Run) {
+    let (queue, end) = (key.queue, run.span().end);
+    let older = queues.runs.range(RunKey { queue, start: 0 }..RunKey { queue, start: end }).next_back();
+    if let Some(mut rest) = older.map(|(_, older)| older).filter(|older| older.span().end > end).cloned() {
+        if rest.overlaps(&(0..end)) {
+            rest.settle(&(0..end));
+        }
+        queues.place(RunKey { queue, start: rest.span().start }, rest);
+    }
+    queues.place(key, run);
+}

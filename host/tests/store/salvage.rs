@@ -1,0 +1,181 @@
+//! Damage to the index of runs, which must lose no message that is in a spill file.
+
+use std::collections::BTreeMap;
+
+use hikyaku_core::config::{Address, Bridge};
+use hikyaku_core::store::{Change, MemoryStore, Record, changes};
+use hikyaku_core::{Action, Config, Input, Instant};
+use hikyaku_host::store::{Disk, SimDisk, Store};
+
+use crate::damage::disk_with;
+use crate::rig::{Lines, Rig, TINY, Workload, contents, load_all, push, seeds};
+
+/// Where the first frame after a file's header has its body.
+const FIRST_BODY: usize = 64;
+
+fn tables(files: &BTreeMap<String, Vec<u8>>) -> impl Iterator<Item = &String> {
+    files.keys().filter(|name| name.ends_with(".table"))
+}
+
+fn open(disk: &SimDisk) -> MemoryStore {
+    contents(&mut Store::open(disk.clone(), TINY, Lines::default().log()).unwrap()).unwrap()
+}
+
+#[track_caller]
+fn assert_keeps_messages(found: &MemoryStore, model: &MemoryStore, case: &str) {
+    for queue in model.queues().map(|summary| summary.queue) {
+        let items = found.load(&load_all(queue)).items;
+        assert!(items.is_sorted_by(|one, next| one.position < next.position), "{case}");
+        for item in model.load(&load_all(queue)).items {
+            assert!(items.contains(&item), "{case}: {} of queue {queue} is lost", item.position);
+        }
+    }
+}
+
+/// Three queues in several runs each, all listed in tables. The last has been partly drained.
+fn backlog() -> Rig {
+    let mut rig = Rig::new(TINY.journal_bytes);
+    for position in 0..12 {
+        rig.commit([1, 2, 3].map(|queue| push(queue, position, &[7; 40])));
+    }
+    rig.commit([Change::Settle { queue: 3, positions: 0..5 }]);
+    (0..2).for_each(|_| rig.cut_power());
+    rig
+}
+
+fn flip_first_row(disk: &SimDisk) -> String {
+    let files = disk.files();
+    let name = tables(&files).next().unwrap();
+    let mut bytes = files[name].clone();
+    bytes[FIRST_BODY + 16] ^= 1;
+    disk.put(name, bytes);
+    name.clone()
+}
+
+#[test]
+fn a_flipped_bit_in_the_index_loses_nothing_and_leaves_other_queues_alone() {
+    let mut rig = backlog();
+    let name = flip_first_row(&rig.disk);
+    for _ in 0..2 {
+        rig.cut_power();
+        rig.check();
+    }
+    rig.lines.expect("is rebuilt from the spill files");
+    rig.lines.expect(&format!("{name} is set aside"));
+}
+
+#[test]
+fn runs_of_many_frames_are_found_again() {
+    let mut rig = Rig::new(8 << 20);
+    rig.commit((0..5_000).map(|position| push(1, position, &[7; 130])));
+    (0..8).for_each(|_| rig.cut_power());
+    flip_first_row(&rig.disk);
+    for _ in 0..2 {
+        rig.cut_power();
+        rig.check();
+    }
+    rig.lines.expect("is rebuilt from the spill files");
+    assert!(rig.sizes(".table").iter().sum::<usize>() < 2_000, "the index has a row for each frame");
+}
+
+#[test]
+fn a_power_cut_during_the_repair_loses_nothing() {
+    let rig = backlog();
+    flip_first_row(&rig.disk);
+    for operations in 0.. {
+        let disk = disk_with(&rig.disk.files());
+        disk.cut_power_after(operations);
+        drop(Store::open(disk.clone(), TINY, Lines::default().log()));
+        if !disk.is_off() {
+            break;
+        }
+        disk.cut_power();
+        assert_keeps_messages(&open(&disk), &rig.model, &format!("after {operations}"));
+    }
+}
+
+#[test]
+fn damage_that_a_merge_finds_loses_nothing() {
+    let mut rig = backlog();
+    let name = flip_first_row(&rig.disk);
+    for key in 0..100 {
+        rig.commit([Change::Put { key: &[key], value: &[0; 300] }]);
+    }
+    rig.lines.expect(&format!("{name} is set aside"));
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
+fn no_harm_to_any_table_loses_a_message() {
+    for (seed, len) in seeds().flat_map(|seed| [(seed, 40), (seed, 90), (seed, 150)]) {
+        let mut rig = Rig::new(TINY.journal_bytes);
+        for batch in Workload::new(seed, len).batches {
+            rig.commit(changes(&batch).map(Result::unwrap));
+        }
+        let (files, mut random) = (rig.disk.files(), fastrand::Rng::with_seed(seed));
+        for (name, harm) in tables(&files).flat_map(|name| (0..6).map(move |harm| (name, harm))) {
+            let (disk, mut bytes) = (disk_with(&files), files[name].clone());
+            let offset = random.usize(..bytes.len());
+            match harm {
+                0 | 1 => bytes.truncate(offset),
+                2 => bytes[offset..].iter_mut().take(512).for_each(|byte| *byte = 0),
+                _ => bytes[offset] ^= 1,
+            }
+            disk.put(name, bytes);
+            if harm == 0 {
+                disk.remove(name).unwrap();
+            }
+            let (found, case) = (open(&disk), format!("seed {seed}, {name}, harm {harm} at {offset}"));
+            assert_keeps_messages(&found, &rig.model, &case);
+            disk.cut_power();
+            assert_keeps_messages(&open(&disk), &found, &case);
+        }
+    }
+}
+
+#[test]
+fn a_journal_that_loses_where_a_run_has_moved_loses_no_message() {
+    let mut rig = Rig::new(64_000);
+    rig.commit([push(1, 0, b"moved")]);
+    rig.cut_power();
+    // A sweep moves the run out of a damaged file, and only the journal says where to.
+    let (spill, mut bytes) = rig.disk.files().into_iter().find(|(name, _)| name.ends_with(".spill")).unwrap();
+    bytes[0] ^= 1;
+    rig.disk.put(&spill, bytes);
+    rig.cut_power();
+    rig.lines.expect(&format!("{spill} is set aside"));
+    rig.commit([push(1, 1, b"later")]);
+    let (name, mut bytes) =
+        rig.disk.files().into_iter().find(|(name, _)| name.ends_with(".journal")).unwrap();
+    bytes[FIRST_BODY] ^= 1;
+    rig.disk.put(&name, bytes);
+    rig.cut_power();
+    rig.lines.expect("is rebuilt from the spill files");
+    rig.check();
+}
+
+#[test]
+fn the_number_of_a_queue_that_could_come_back_goes_to_nobody_else() {
+    let mut rig = Rig::new(TINY.journal_bytes);
+    rig.commit([push(9, 0, b"private")]);
+    rig.commit([Change::Clear { queue: 9 }]);
+    (0..2).for_each(|_| rig.cut_power());
+    let mut bridge = Bridge::new("up", "edge");
+    bridge.addresses.push(Address { host: "hub".into(), port: 1883 });
+    let config = Config { bridges: vec![bridge], ..Config::default() };
+    let mut broker = rig.store.recover(config, 1, Instant::from_millis(10)).unwrap();
+    broker.handle(Instant::from_millis(20), Input::Stop);
+    let mut stored = MemoryStore::default();
+    while let Some(action) = broker.next_action() {
+        if let Action::Store(batch) = action {
+            stored.apply(&batch.changes).unwrap();
+        }
+    }
+    let numbers = stored.records().filter_map(|(key, value)| match Record::decode(key, value).unwrap() {
+        Record::Bridge { id, .. } | Record::Group { id, .. } => Some(id),
+        _ => None,
+    });
+    assert_eq!(numbers.min(), Some(10));
+    assert!(broker.status().groups.iter().all(|group| group.name != "$lost"));
+}
