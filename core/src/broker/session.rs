@@ -254,7 +254,11 @@ impl Broker {
 
     pub(super) fn go_online(&mut self, id: SessionId, link: ConnectionId) {
         self.sessions[id].link = Some(link);
-        self.connections[link].progress = self.cx.now;
+        let (connection, traffic) = (&mut self.connections[link], self.sessions[id].traffic.as_deref());
+        connection.progress = self.cx.now;
+        // The peer's quota starts afresh on each connection, whatever it left unreleased (section 4.9).
+        let inherited = traffic.map_or(0, |traffic| traffic.received.len() as u16);
+        connection.receive_maximum = connection.receive_maximum.saturating_add(inherited);
         self.send_releases(id, link); // [MQTT-4.4.0-1]
         for group in self.sessions[id].groups() {
             self.member_came(group, id);

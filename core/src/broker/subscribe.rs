@@ -100,7 +100,6 @@ impl Broker {
     fn try_subscribe(&mut self, id: SessionId, filter: Filter<'_>, terms: Terms) -> Result<(), Violation> {
         let (session, limits, old) = (&self.sessions[id], &self.cx.config.limits, self.terms(id, filter));
         let is_failing = session.is_durable && self.cx.ledger.journal.is_failing();
-        let walks = session.traffic.as_deref().map_or(0, |traffic| traffic.walks.len());
         let traffic = if session.traffic.is_none() { size_of::<Traffic>() } else { 0 };
         let cost = traffic
             + match old {
@@ -111,9 +110,7 @@ impl Broker {
             return Err(Violation::new(Reason::FILTER_INVALID, "it is deeper than max_topic_levels"));
         } else if filter.share == Some(crate::acl::BRIDGES) {
             return Err(Violation::new(Reason::FILTER_INVALID, "that ShareName is reserved"));
-        } else if walks.max(if old.is_none() { session.subscriptions() } else { 0 })
-            >= limits.max_subscriptions
-        {
+        } else if old.is_none() && session.subscriptions() >= limits.max_subscriptions {
             return Err(Violation::quota("max_subscriptions is reached"));
         } else if !self.cx.ledger.budget.has_room(Tier::State, cost + filter.pattern.len()) {
             return Err(NO_MEMORY);

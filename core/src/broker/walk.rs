@@ -7,7 +7,8 @@ use super::access::origin_may_write;
 use super::receiver::Skip;
 use super::retain::{NEXT_SLICE, SLICE};
 use super::{Broker, Owner, SessionId, route};
-use crate::filters::Terms;
+use crate::few::FewKeys;
+use crate::filters::{FilterId, Terms};
 use crate::flights::Leg;
 use crate::journal::Promise;
 use crate::queue::Queue;
@@ -78,7 +79,30 @@ impl Broker {
         }
         let promise = self.stored_number(id).map(|number| self.cx.ledger.journal.put(walk.record(number)));
         self.add_walk(id, walk);
+        self.prune_walks(id);
         promise.unwrap_or_default()
+    }
+
+    /// Leaves the newest walk of each subscription, once a client that keeps subscribing has many more.
+    fn prune_walks(&mut self, id: SessionId) {
+        let session = &mut self.sessions[id];
+        if session.traffic(&mut self.cx).walks.len() <= 2 * session.filters.len() + 16 {
+            return;
+        }
+        let (walks, mut seen) = (&mut session.traffic(&mut self.cx).walks, FewKeys::default());
+        for walk in self.cx.ledger.budget.take(walks).into_iter().rev() {
+            let is_subscribed =
+                |it: &FilterId| self.filters.subscribers(*it).get(Owner::Session(id)).is_some();
+            match self.filters.find(&walk.filter).filter(is_subscribed) {
+                Some(filter) if seen.insert(filter) => {
+                    let walks = &mut self.sessions[id].traffic(&mut self.cx).walks;
+                    self.cx.ledger.budget.extend(walks).push_front(walk);
+                }
+                // The newer walk has the same record.
+                Some(_) => self.cx.ledger.budget.release(walk.cost()),
+                None => self.end_walk(id, &walk),
+            }
+        }
     }
 
     /// The number under which a session's walks are stored. A bridge only remembers that it owes them.

@@ -173,3 +173,13 @@ fn a_search_of_a_large_set_is_spread_over_time_however_often_it_is_asked_for() {
     hub.wait(1);
     assert_eq!(reader.take().len(), 5);
 }
+
+#[test]
+fn subscribing_again_and_again_without_reading_piles_nothing_up() {
+    let hub = Hub::default();
+    (0..30).for_each(|number| hub.publish(msg(&format!("r/{number}"), number).retained()));
+    let reader = (0..100).fold(hub.client(), |reader, _| reader.subscribe("r/#", 1));
+    let before = hub.memory();
+    let _reader = (0..1000).fold(reader, |reader, _| reader.subscribe("r/#", 1));
+    assert!(hub.memory() < before + 10_000);
+}
