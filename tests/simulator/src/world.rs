@@ -82,6 +82,8 @@ impl<'a> World<'a> {
             (0..self.env.dice.below(30)).for_each(|_| self.step(20));
             self.nodes.iter_mut().filter(|node| node.site.stored).for_each(|node| node.stop(self.env));
         }
+        // Long enough for everybody to be back, since a message that nobody is there to take may wait.
+        (0..32).for_each(|_| self.step(80));
         self.run_until(Self::debts_are_settled);
 
         self.enter(Phase::Open);
@@ -89,6 +91,8 @@ impl<'a> World<'a> {
             node.site.open_up();
             node.reload(self.env);
         }
+        // Some may have been refused for want of memory.
+        self.clients.iter_mut().for_each(Client::resubscribe);
         for (number, node) in self.nodes.iter().enumerate() {
             let declared = node.site.groups.iter().filter(|group| group.declared);
             self.clients.extend(declared.map(|group| Client::new(Persona::sweeper(number, group))));

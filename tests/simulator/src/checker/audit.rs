@@ -70,7 +70,10 @@ impl Checker {
     fn is_held(&self, entry: &Entry, claim: &Claim, outside: &Obstacles) -> bool {
         let is_bridge =
             |session: usize| session == BRIDGE || self.sessions[session].client_id.starts_with("site");
-        let hidden_if_dead = !self.rights().allow(USERS[0], &entry.topic);
+        // The reader of dead letters may lack the right, or have found no memory for its subscription.
+        let mut subscriptions = self.sessions.iter().flat_map(|session| &session.subscriptions);
+        let has_reader = subscriptions.any(|own| own.filter == "$dead/#" && own.standing == Standing::Sure);
+        let hidden_if_dead = !(has_reader && self.rights().allow(USERS[0], &entry.topic));
         match claim.sink {
             Sink::Session(session) if outside.links_jammed && is_bridge(session) => true,
             Sink::Session(BRIDGE) => {

@@ -130,6 +130,7 @@ impl Checker {
             claims: Vec::new(),
         });
         let entry = &mut self.ledger.entries[number];
+        entry.retain |= publish.retain;
         assert!(entry.retain || entry.source == link.session, "m{letter} has come round in a loop");
         (entry.last, entry.qos) = (self.stamp, entry.qos.max(publish.qos));
         number

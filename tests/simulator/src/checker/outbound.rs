@@ -110,7 +110,7 @@ impl Checker {
             group => self.group_named(group),
         };
         let (letter, first, claim) = (entry.letter, entry.first, entry.claim(sink));
-        assert!(claim.is_some() || entry.is_will, "m{letter} died in a queue that it was never in");
+        assert!(claim.is_some() || !entry.is_ordinary(), "m{letter} died in a queue that it was never in");
         let failures = if sink == Sink::Session(BRIDGE) {
             self.marks.hit(Mark::BridgeDeadLetter);
             let too_large =
