@@ -113,9 +113,8 @@ impl Checker {
 
     /// Fails while a handshake is unfinished, or a queue that could drain has not.
     pub fn audit_rest(&self, status: &Status) -> Result<(), String> {
-        let is_busy = self.links.values().any(|link| {
-            !self.is_superseded(link) && !(link.unacknowledged.is_empty() && link.unanswered.is_empty())
-        });
+        let mut current = self.links.values().filter(|link| !self.is_superseded(link));
+        let is_busy = current.any(|link| !link.unacknowledged.is_empty() || !link.unanswered.is_empty());
         let idle = status.bridges.iter().find(|bridge| bridge.state == BridgeState::Idle);
         let stuck = status.queued_messages - idle.map_or(0, |bridge| bridge.backlog.messages);
         let is_down = |state| !matches!(state, BridgeState::Connected | BridgeState::Idle);
