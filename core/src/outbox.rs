@@ -79,7 +79,7 @@ impl Outbox {
 
     /// Adds a packet of at most `size` bytes and then, perhaps, a large payload. It goes once `after` is
     /// kept. Returns false, having added nothing, if the tier has no room.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn write(
         &mut self,
         budget: &mut Budget,

@@ -27,7 +27,7 @@ impl Broker {
     }
 
     /// `None` for a client's session.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn when_full(&self, owner: Owner) -> Option<WhenFull> {
         match owner {
             Owner::Session(id) => {

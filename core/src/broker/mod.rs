@@ -335,7 +335,7 @@ impl Broker {
 
     /// Finishes what a step has set off. Nothing below this calls back into it, so no step finds the
     /// broker half changed, and the stack stays shallow.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn work(&mut self) {
         while !self.cx.awake.is_empty() || !self.cx.doomed.is_empty() {
             self.work_once();
@@ -394,7 +394,7 @@ impl Broker {
     }
 
     /// An owner's queue, with what it draws on.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn queue(&mut self, owner: Owner) -> (&mut Queue, &mut Context) {
         let queue = match owner {
             Owner::Session(id) => &mut self.sessions[id].traffic(&mut self.cx).queue,

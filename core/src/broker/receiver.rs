@@ -241,7 +241,7 @@ impl<'a> Receiver<'a> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn write(&mut self, message: &Message<'_>, kept: Option<&Kept>, how: Dispatch) -> Result<(), Skip> {
         let Context { config, ledger, now, .. } = &mut *self.cx;
         let (connection, budget) = (&mut *self.connection, &mut ledger.budget);
@@ -318,7 +318,7 @@ struct View<'a> {
 
 impl<'a> View<'a> {
     /// The packet and its size, with no alias. The caller puts `hop` in as the first of its properties.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn header(
         &self,
         connection: &Connection,

@@ -91,7 +91,7 @@ impl Session {
         size_of::<Self>() * 5 / 4 + 12 * size_of::<usize>() + identity.text_len()
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn traffic(&mut self, cx: &mut Context) -> &mut Traffic {
         match &mut self.traffic {
             Some(traffic) => traffic,
