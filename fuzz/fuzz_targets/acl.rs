@@ -26,7 +26,7 @@ libfuzzer_sys::fuzz_target!(|input: &str| {
 
     let with_denial = Acl::parse(&format!("{text}\npattern deny +/#\ntopic deny +/#")).unwrap();
     assert!(allows(&with_denial).iter().zip(before).all(|(now, before)| before || !now), "a denial grants");
-    if !user.is_some_and(|name| name == b"somebody else") {
+    if user.is_none_or(|name| name != b"somebody else") {
         let with_stranger = Acl::parse(&format!("{text}\nuser somebody else\ntopic #")).unwrap();
         assert_eq!(allows(&with_stranger), before, "another user's rights make a difference");
     }
