@@ -121,7 +121,17 @@ impl Disk for Folder {
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        fs::remove_file(self.path.join(name))
+        // The last close of a large file takes the system tens of milliseconds, for which no sync should wait.
+        const LARGE: u64 = 24 << 20;
+        let path = self.path.join(name);
+        let large =
+            fs::File::open(&path).ok().filter(|file| file.metadata().is_ok_and(|it| it.len() > LARGE));
+        fs::remove_file(path)?;
+        if let Some(file) = large {
+            // Without a thread it is closed here.
+            std::thread::Builder::new().name("store-close".into()).spawn(move || drop(file)).ok();
+        }
+        Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
