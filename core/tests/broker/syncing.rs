@@ -282,3 +282,19 @@ fn a_connack_that_finds_no_session_waits_until_the_old_one_is_gone_for_good() {
     hub.release();
     assert!(matches!(again.packets()[..], [Packet::ConnAck(connack)] if !connack.session_present));
 }
+
+#[test]
+fn a_connack_waits_for_the_expiry_of_the_old_session_too() {
+    let hub = Hub::default();
+    hub.connect(hello("late").expiring(5)).leave();
+    hub.wait(2);
+    hub.hold_syncs();
+    hub.wait(5);
+    let again = hub.knock(hello("late").expiring(0));
+    again.expect_nothing();
+    hub.release();
+    assert!(matches!(again.packets()[..], [Packet::ConnAck(connack)] if !connack.session_present));
+    hub.crash();
+    hub.start_unaware_of_downtime();
+    assert!(!hub.connect(hello("late").expiring(5)).connack.session_present);
+}
