@@ -12,6 +12,10 @@ use crate::plan::{BRIDGE_USER, Rights, USERS};
 /// The broker's counters of losses over all its lives. Each unpaid debt uses up one.
 pub type Excuses = [u64; Loss::ALL.len()];
 
+/// Whether an unpaid message may have expired, been dropped as the oldest, met a full queue, or be waiting
+/// for a lazy bridge.
+type Plea = [bool; 4];
+
 /// What outside this broker may rightly hold its messages back.
 #[derive(Default)]
 pub struct Obstacles {
@@ -25,14 +29,9 @@ pub struct Obstacles {
 
 impl Checker {
     /// Fails unless every debt is paid, cannot be paid yet, or was lost by a rule and counted.
-    pub fn audit_debts(
-        &self,
-        status: &Status,
-        mut excuses: Excuses,
-        outside: &Obstacles,
-    ) -> Result<(), String> {
+    pub fn audit_debts(&self, status: &Status, excuses: Excuses, outside: &Obstacles) -> Result<(), String> {
         let idle = status.bridges.iter().find(|bridge| bridge.state == BridgeState::Idle);
-        let mut waiting = idle.map_or(0, |bridge| bridge.backlog.messages);
+        let waiting = idle.map_or(0, |bridge| bridge.backlog.messages);
         let is_below = |bridge: &hikyaku_core::config::Bridge| waiting < bridge.threshold;
         assert!(
             self.site.settings.bridges.iter().all(is_below),
@@ -42,20 +41,13 @@ impl Checker {
             self.ledger.entries.iter().flat_map(|entry| entry.claims.iter().map(move |claim| (entry, claim)));
         let unpaid =
             debts.filter(|(entry, claim)| claim.debt == Debt::Owed && !self.is_held(entry, claim, outside));
-        let mut unpaid: Vec<_> =
-            unpaid.map(|(entry, claim)| (self.rules(entry, claim, outside), entry, claim)).collect();
-        // Those with the fewest excuses choose first.
-        unpaid.sort_by_key(|(rules, ..)| rules.len());
-        for (rules, entry, claim) in unpaid {
-            if let Some(rule) = rules.into_iter().find(|&rule| excuses[rule] > 0) {
-                excuses[rule] -= 1;
-            } else if claim.sink == Sink::Session(BRIDGE) && waiting > 0 {
-                waiting -= 1;
-            } else {
-                return Err(format!("m{} is still owed to {}", entry.letter, self.name(claim.sink)));
-            }
-        }
-        Ok(())
+        let (unpaid, pleas): (Vec<_>, Vec<_>) = unpaid
+            .map(|(entry, claim)| ((entry.letter, claim.sink), self.plea(entry, claim, outside)))
+            .unzip();
+        let supply = [excuses[Loss::Expired], excuses[Loss::Oldest], excuses[Loss::QueueFull], waiting];
+        let Some(rivals) = unexcused(&pleas, supply) else { return Ok(()) };
+        let owed = rivals.into_iter().map(|at| format!("m{} to {}", unpaid[at].0, self.name(unpaid[at].1)));
+        Err(format!("more is still owed than is excused: {}", owed.collect::<Vec<_>>().join(", ")))
     }
 
     fn name(&self, sink: Sink) -> &str {
@@ -96,8 +88,7 @@ impl Checker {
         }
     }
 
-    /// The rules by which this message may have been lost.
-    fn rules(&self, entry: &Entry, claim: &Claim, outside: &Obstacles) -> Vec<Loss> {
+    fn plea(&self, entry: &Entry, claim: &Claim, outside: &Obstacles) -> Plea {
         let is_clients = matches!(claim.sink, Sink::Session(session) if session != BRIDGE);
         let is_cramped = outside.disk_troubled || self.site.is_short_of_memory();
         let may_overflow = entry.is_will || (is_clients && self.site.limits_sessions()) || is_cramped;
@@ -106,9 +97,7 @@ impl Checker {
             Sink::Session(_) => false,
             Sink::Group(_) => self.site.groups_drop_oldest() || is_cramped,
         };
-        let rules =
-            [(Loss::Expired, entry.expires), (Loss::Oldest, drops_oldest), (Loss::QueueFull, may_overflow)];
-        rules.into_iter().filter_map(|(rule, applies)| applies.then_some(rule)).collect()
+        [entry.expires, drops_oldest, may_overflow, claim.sink == Sink::Session(BRIDGE)]
     }
 
     /// Fails while a handshake is unfinished, or a queue that could drain has not.
@@ -161,5 +150,30 @@ impl Checker {
 
     pub fn forget_auditor(&mut self) {
         self.marks.count(Mark::RetainedAudited, std::mem::take(&mut self.retained.audited).len() as u64);
+    }
+}
+
+/// Debts that cannot all be excused, however the `supply` of each kind of excuse is shared out. By Hall's
+/// theorem there are such debts only if some set of kinds has fewer excuses than debts that plead no other.
+fn unexcused(pleas: &[Plea], supply: [u64; 4]) -> Option<Vec<usize>> {
+    (0..1_u32 << supply.len()).find_map(|set| {
+        let (inside, outside): (Vec<_>, Vec<_>) = (0..supply.len()).partition(|kind| set & (1 << kind) != 0);
+        let rivals: Vec<_> =
+            (0..pleas.len()).filter(|&debt| outside.iter().all(|&kind| !pleas[debt][kind])).collect();
+        (rivals.len() as u64 > inside.iter().map(|&kind| supply[kind]).sum()).then_some(rivals)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::unexcused;
+
+    #[test]
+    fn each_excuse_serves_one_debt_that_can_plead_it() {
+        let (bridge, group) = ([true, false, false, true], [true, false, false, false]);
+        assert_eq!(unexcused(&[bridge, group], [1, 0, 0, 1]), None);
+        assert_eq!(unexcused(&[bridge, group], [1, 5, 5, 0]), Some(vec![0, 1]));
+        assert_eq!(unexcused(&[bridge, group], [0, 0, 0, 2]), Some(vec![1]));
+        assert_eq!(unexcused(&[[false; 4]], [9; 4]), Some(vec![0]));
     }
 }
