@@ -233,7 +233,7 @@ impl Broker {
         match owner {
             Owner::Group(id) => format!("group {}", Escaped(self.groups[id].filter().to_vec())),
             Owner::Session(id) => match self.sessions[id].bridge {
-                Some(bridge) => format!("bridge {}", self.bridges[bridge].config.name),
+                Some(bridge) => format!("bridge {}", Escaped(&self.bridges[bridge].config.name)),
                 None => format!("client {}", Escaped(&self.sessions[id].identity.client_id)),
             },
         }

@@ -256,3 +256,11 @@ fn a_bridge_whose_local_user_is_removed_hangs_up_and_keeps_its_queue() {
     hub.reconfigure(|config| config.bridges[0].local_username = None);
     assert_eq!(hub.answer().drain().numbers(), [1]);
 }
+
+#[test]
+fn the_name_of_a_bridge_that_only_the_store_knows_is_escaped_in_the_log() {
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.name = "a\u{7}b".into());
+    hub.publish(msg("t", 1));
+    hub.reconfigure(|config| config.bridges.clear());
+    assert_eq!(hub.logged(&["Bridge a\\u{7}b is not configured"]), 1);
+}

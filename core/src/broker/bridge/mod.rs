@@ -23,6 +23,7 @@ use super::{BridgeId, Broker, Owner, SessionId};
 use crate::codec::QoS;
 use crate::config::{self, StartType, Way};
 use crate::interface::LoginSubject;
+use crate::log::Escaped;
 use crate::status::{BridgeState, Loss};
 use crate::store::{Label, Record};
 use crate::timers::{Alarm, Timer};
@@ -294,7 +295,7 @@ impl Broker {
                 self.cx,
                 Warning,
                 "Bridge {} is not configured; its {left} messages are kept until they are purged.",
-                bridge.config.name
+                Escaped(&bridge.config.name)
             );
         }
         self.cx.ledger.journal.delete(bridge.record(number));
