@@ -91,7 +91,9 @@ impl Files {
     pub fn collect(&mut self) -> io::Result<bool> {
         let Some(&name) = self.retired.last() else { return Ok(false) };
         let outcome = if self.damaged.contains(&name) {
-            self.disk.rename(&name.to_string(), &name.with(DAMAGED)).inspect(|()| {
+            // If a power cut brought it back, the index would be rebuilt again, with more repeats.
+            let renamed = self.disk.rename(&name.to_string(), &name.with(DAMAGED));
+            renamed.and_then(|()| self.disk.sync()).inspect(|()| {
                 (self.log)(Level::Warning, format!("Store: {name} is set aside as {name}{DAMAGED}."));
             })
         } else if self.torn == Some(name) {
