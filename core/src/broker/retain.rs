@@ -6,6 +6,7 @@ use core::time::Duration;
 
 use super::Broker;
 use super::route::Parcel;
+use crate::acl::is_bridge_state;
 use crate::budget::Tier;
 use crate::gauge::Gauge;
 use crate::journal::Promise;
@@ -75,7 +76,9 @@ impl Broker {
             // Waits even if nothing is retained, as an earlier removal may not be safe yet.
             return self.forget_retained(message.topic).max(self.cx.ledger.journal.latest()); // [MQTT-3.3.1-6]
         } else if is_figure(&Message { origin: self.origin_of(parcel), ..*message }) {
-            if !self.cx.ledger.budget.has_room(Tier::State, Retained::cost(self.size_of(parcel))) {
+            // A bridge's state is published only when it changes, so it cannot wait for room.
+            let cost = Retained::cost(self.size_of(parcel));
+            if !self.cx.ledger.budget.has_room(Tier::State, cost) && !is_bridge_state(message.topic) {
                 return self.forget_retained(message.topic);
             }
         } else if !is_admitted && !self.has_room_to_retain(message, self.size_of(parcel)) {

@@ -270,3 +270,13 @@ fn what_finds_no_memory_to_be_sent_waits_and_then_goes() {
         assert_eq!([early, reader.take()].concat().numbers(), [1]);
     }
 }
+
+#[test]
+fn a_bridges_state_is_retained_however_short_memory_is() {
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.notifications = true);
+    let far = hub.answer();
+    hub.reconfigure(|config| config.limits.memory_limit = 1024);
+    far.vanish();
+    hub.reconfigure(|config| config.limits.memory_limit = 1 << 20);
+    assert_eq!(hub.subscriber("$SYS/broker/connection/+/state", 1).one().payload, "0");
+}
