@@ -2,12 +2,12 @@
 
 use alloc::collections::VecDeque;
 
-use crate::Instant;
 use crate::broker::GroupId;
 use crate::budget::{Audit, Budget, footprint};
 use crate::codec::QoS;
 use crate::queue::{Amount, Entry};
 use crate::store::Label;
+use crate::{Arrival, Instant};
 
 /// Leaves identifiers over for a bridge's own packets.
 pub(crate) const WIDEST_WINDOW: u16 = 65_000;
@@ -93,6 +93,11 @@ impl Flights {
     #[inline]
     pub fn leg(&self, leg: Leg) -> &VecDeque<Flight> {
         &self.legs[leg as usize]
+    }
+
+    /// Whether the message that arrived at this moment waits for another try.
+    pub fn defers(&self, arrival: Arrival) -> bool {
+        self.leg(Leg::Deferred).iter().any(|flight| flight.entry.message.get().arrival == arrival)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Flight> {

@@ -55,7 +55,8 @@ pub(crate) struct Entry {
     pub label: Label,
     position: u64,
     stored: Stored,
-    was_queued: bool,
+    /// Whether it has its place in the order of arrival: it was not [adopted](Queue::adopt), nor put off.
+    pub is_in_line: bool,
     /// Failed deliveries.
     pub attempts: u16,
 }
@@ -63,11 +64,6 @@ pub(crate) struct Entry {
 impl Entry {
     pub fn is_stored(&self) -> bool {
         self.stored != Stored::Nowhere
-    }
-
-    /// False if it was only [adopted](Queue::adopt).
-    pub fn was_queued(&self) -> bool {
-        self.was_queued
     }
 
     /// Whether it is QoS 0 that only memory holds.
@@ -245,7 +241,7 @@ impl Queue {
         label: Label,
         placement: Placement,
     ) -> (Entry, Promise) {
-        let mut entry = Entry { was_queued: true, ..self.adopt(ledger, message, label) };
+        let mut entry = Entry { is_in_line: true, ..self.adopt(ledger, message, label) };
         if placement == Placement::Fleeting {
             return (entry, Promise::NONE);
         }
@@ -274,7 +270,7 @@ impl Queue {
             label,
             position: self.next_position,
             stored: Stored::Nowhere,
-            was_queued: false,
+            is_in_line: false,
             attempts: 0,
         };
         self.fleeting_bytes += if entry.is_fleeting() { entry.message.len() } else { 0 };
@@ -441,7 +437,7 @@ impl Queue {
             let message = ledger.budget.adopt(message);
             self.push_head(
                 &mut ledger.budget,
-                Entry { message, label, position, stored: Stored::AsItem, was_queued: true, attempts: 0 },
+                Entry { message, label, position, stored: Stored::AsItem, is_in_line: true, attempts: 0 },
             );
         }
         self.tail.positions.start = loaded.next;
@@ -500,7 +496,7 @@ impl Queue {
         self.next_position = self.next_position.max(position + 1);
         self.count_in(ledger, Amount::of(&message));
         let entry =
-            Entry { message, label, position, stored: Stored::AsLooseRecord, was_queued: true, attempts: 0 };
+            Entry { message, label, position, stored: Stored::AsLooseRecord, is_in_line: true, attempts: 0 };
         self.push_head(&mut ledger.budget, entry);
     }
 

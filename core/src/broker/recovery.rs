@@ -277,7 +277,10 @@ impl Recovery {
             }
             Record::Walk { filter, until, cursor, .. } if broker.sessions[id].bridge.is_none() => {
                 let until = Some(Arrival::from_bits(until).min(broker.cx.last_arrival));
-                broker.add_walk(id, Walk { filter: filter.into(), cursor: cursor.into(), until, rule: 0 });
+                broker.add_walk(
+                    id,
+                    Walk { filter: filter.into(), cursor: cursor.into(), until, ..Walk::default() },
+                );
             }
             Record::Received { packet_id, .. } => {
                 broker.sessions[id]

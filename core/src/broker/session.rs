@@ -174,11 +174,10 @@ impl Traffic {
             || self.received.binary_search(&packet_id).is_ok_and(|at| self.received.remove(at).is_some())
     }
 
-    /// The arrival of the oldest message in memory that its queue still owes.
+    /// The arrival from which on its queue still owes every message, as far as its head shows.
     pub fn oldest_queued(&self) -> Option<Arrival> {
-        let legs = [Leg::Sent, Leg::Due, Leg::Deferred].map(|leg| self.flights.leg(leg));
-        // A retained message from a walk may be far older than the queue.
-        let is_own = |flight: &&Flight| flight.group.is_none() && flight.entry.was_queued();
+        let legs = [Leg::Sent, Leg::Due].map(|leg| self.flights.leg(leg));
+        let is_own = |flight: &&Flight| flight.group.is_none() && flight.entry.is_in_line;
         let in_flight =
             legs.into_iter().filter_map(|leg| leg.iter().find(is_own)).map(|flight| &flight.entry);
         in_flight.chain(self.queue.front()).map(|entry| entry.message.get().arrival).min()

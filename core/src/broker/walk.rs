@@ -9,7 +9,6 @@ use super::retain::{NEXT_SLICE, SLICE};
 use super::{Broker, Owner, SessionId, route};
 use crate::few::FewKeys;
 use crate::filters::{FilterId, Terms};
-use crate::flights::Leg;
 use crate::journal::Promise;
 use crate::queue::Queue;
 use crate::retained::{Found, step_past};
@@ -25,6 +24,8 @@ pub(super) struct Walk {
     pub cursor: Vec<u8>,
     /// Later messages reach the subscriber live. A bridge learns this from its queue.
     pub until: Option<Arrival>,
+    /// Queued messages up to this one go first, even if they are later than `until`.
+    pub behind: Arrival,
     /// Which of a bridge's rules this is for.
     pub rule: usize,
 }
@@ -37,7 +38,7 @@ impl Walk {
     /// Whether nothing in the queue arrived before the walk began.
     pub fn is_next(&self, queue: &Queue) -> bool {
         match (self.until, queue.front()) {
-            (Some(until), Some(entry)) => entry.message.get().arrival > until,
+            (Some(until), Some(entry)) => entry.message.get().arrival > until.max(self.behind),
             (until, _) => until.is_some() && !queue.has_tail(),
         }
     }
@@ -210,12 +211,10 @@ impl Broker {
         let is_own = || session.is_mqtt5 && *session.identity.client_id == *message.origin.client_id;
         let terms = match session.bridge {
             None if terms.options.no_local && is_own() => return None, // [MQTT-3.8.3-3]
-            Some(bridge) => {
-                // An earlier link's walk has sent it, and the far side may be hanging up on it.
-                let mut deferred = session.traffic.as_deref()?.flights.leg(Leg::Deferred).iter();
-                deferred.all(|flight| flight.entry.message.get().arrival != message.arrival).then_some(())?;
-                self.bridges[bridge].retained_terms(message.topic, walk.rule)?
-            }
+            // An earlier link's walk has sent it, and the far side may be hanging up on it.
+            Some(_) if session.traffic.as_deref()?.flights.defers(message.arrival) => return None,
+            Some(bridge) if self.bridges[bridge].trouble.has_given_up(message.arrival) => return None,
+            Some(bridge) => self.bridges[bridge].retained_terms(message.topic, walk.rule)?,
             None => terms,
         };
         Some(Label { retain: true, ..route::label(config, terms, message.qos, true) }) // [MQTT-3.3.1-9]

@@ -79,3 +79,74 @@ fn what_comes_in_is_not_retained_where_retaining_is_off() {
     hub.answer().publish(msg("t", 1).retained());
     assert_eq!((reader.drain().len(), hub.retained("t")), (1, vec![]));
 }
+
+#[test]
+fn a_message_that_waits_for_another_try_holds_back_no_other_value() {
+    let hub = Hub::bridged(&["# both 1"], |bridge| bridge.protocol_version = Some(V5));
+    let far = hub.answer();
+    far.drain();
+    hub.publish(msg("full", 0));
+    far.refuse(&far.one(), Reason::QUOTA_EXCEEDED);
+    hub.publish_all([msg("a", "ours").retained(), msg("b", "ours").retained()]);
+    far.drain();
+    far.publish(msg("a", "theirs").retained());
+    assert_eq!(hub.retained("a").payloads(), ["theirs"]);
+    far.vanish();
+    assert!(hub.answer().drain().lines().contains(&"b=ours q1 retain".into()));
+}
+
+#[test]
+fn links_too_short_for_the_retained_set_carry_all_of_it_and_the_queue_too() {
+    let hub = Hub::default();
+    hub.publish_all((0..100).map(|number| msg(&format!("r/{number}"), number).retained()));
+    hub.reconfigure(|config| bridge(config, &["# out 1"]).max_inflight_messages = Some(10));
+    let mut arrived = Vec::new();
+    for link in 0..80 {
+        hub.publish(msg("t", 100 + link));
+        let far = hub.answer();
+        let window = far.take();
+        window.iter().for_each(|message| far.ack(message));
+        arrived.extend(window);
+        far.vanish();
+    }
+    let missing = (0..160).filter(|number| !arrived.numbers().contains(number));
+    assert_eq!(list(missing), []);
+}
+
+#[test]
+fn a_far_side_that_loses_its_session_in_the_middle_of_the_set_gets_all_of_it() {
+    let hub = Hub::default();
+    hub.publish_all((0..500).map(|number| msg(&format!("r/{number}"), number).retained()));
+    hub.reconfigure(|config| _ = bridge(config, &["r/# out 1"]));
+    let far = hub.answer();
+    far.take().iter().for_each(|message| far.ack(message));
+    far.vanish();
+    let mut numbers = sorted(hub.answer().drain_patiently().numbers());
+    numbers.dedup();
+    assert_eq!(numbers, list(0..500));
+}
+
+#[test]
+fn a_retained_value_that_the_far_side_hangs_up_on_is_given_up_once() {
+    for (version, cleansession) in [(V31, false), (V311, true)] {
+        let hub = Hub::far(|config| secure(config, "user edge\ntopic #\ntopic deny b\nuser reader\ntopic #"));
+        let edge = hub.beside("near", |config| {
+            let bridge = bridge(config, &["# out 1"]);
+            (bridge.protocol_version, bridge.cleansession) = (Some(version), cleansession);
+            bridge.remote_username = Some("edge".into());
+            bridge.remote_password = Some(Secret::new("edge-secret"));
+        });
+        let (reader, mut arrived) = (hub.connect(hello("reader").user("reader")).subscribe("t", 1), vec![]);
+        edge.publish_all(["a", "b", "c"].map(|topic| msg(topic, "x").retained()));
+        for number in 0..200 {
+            edge.publish(msg("t", number));
+            edge.wait(3);
+            arrived.extend(reader.drain());
+        }
+        let dials = edge.dials().len();
+        edge.wait(600);
+        assert_eq!(edge.dials().len(), dials, "the link has come to rest");
+        assert_eq!(list((0..200).filter(|number| !arrived.numbers().contains(number))), []);
+        assert_eq!(edge.subscriber(DEAD_LETTERS, 1).drain().lines(), ["$dead/$bridge/up/b=x q1"]);
+    }
+}

@@ -8,7 +8,6 @@ use super::link::PROBE_INTERVAL;
 use super::{Phase, rules};
 use crate::broker::connection::{PeerLimits, Role, Stage};
 use crate::broker::disconnect::Ending;
-use crate::broker::walk::Walk;
 use crate::broker::{BridgeId, Broker};
 use crate::codec::{
     ConnAck, Connect, Filters, Packet, Properties, Publish, QoS, Reason, Version, Will, property,
@@ -220,13 +219,7 @@ impl Broker {
         self.send_state(id, link, true);
         self.publish_state(id, true);
         self.send_subscriptions(id, link);
-        if !connack.session_present {
-            self.drop_walks(session);
-            self.owe_retained(id, true);
-        }
-        if self.bridges[id].owes_retained && self.sessions[session].traffic(&mut self.cx).walks.is_empty() {
-            self.begin_bridge_walks(id);
-        }
+        self.offer_retained(id, connack.session_present);
         self.go_online(session, link);
         self.tend_soon(id);
     }
@@ -342,31 +335,5 @@ impl Broker {
             log!(self.cx, Warning, "Bridge {}: {error}.", bridge.config.name);
             bridge.last_error = Some(error);
         }
-    }
-
-    fn begin_bridge_walks(&mut self, id: BridgeId) {
-        let session = self.bridges[id].session;
-        let rules = self.bridges[id].config.rules.clone();
-        // The queue has nothing of what only a new rule carries, and a repeat is better than a gap.
-        let until = core::mem::take(&mut self.bridges[id].has_new_rules).then_some(self.cx.last_arrival);
-        for (index, rule) in
-            rules.iter().enumerate().filter(|(_, rule)| rule.covers(Way::Out) && !rule.joins_local_group())
-        {
-            let filter = rule.local_filter().as_bytes().into();
-            self.add_walk(session, Walk { filter, until, rule: index, ..Walk::default() });
-        }
-    }
-
-    /// The retained set leaves out what is still in the queue, which is all that came since the oldest
-    /// message there. That is known once the head is in memory.
-    pub(super) fn bound_bridge_walks(&mut self, id: BridgeId) {
-        let traffic = self.sessions[self.bridges[id].session].traffic(&mut self.cx);
-        if traffic.walks.front().is_none_or(|walk| walk.until.is_some())
-            || (traffic.queue.front().is_none() && traffic.queue.has_tail())
-        {
-            return;
-        }
-        let until = traffic.oldest_queued().map_or(self.cx.last_arrival, |oldest| oldest.before());
-        traffic.walks.iter_mut().for_each(|walk| walk.until = Some(until));
     }
 }

@@ -1,10 +1,12 @@
 //! Bridges. A bridge is a session whose connection is dialled.
 //!
 //! This file has their settings and their place in the broker, [`link`] when and where they dial,
-//! [`handshake`] what they say first, and [`trouble`] what they do about messages that are turned down.
+//! [`handshake`] what they say first, [`retained`] when they send the retained set, and [`trouble`] what
+//! they do about messages that are turned down.
 
 mod handshake;
 mod link;
+mod retained;
 mod rules;
 mod trouble;
 
@@ -84,6 +86,8 @@ pub(super) struct Bridge {
     /// Outgoing QoS 2 identifiers that a far broker may still hold from when it was left for another.
     stranded: Vec<(String, Vec<u16>)>,
     owes_retained: bool,
+    /// Whether the far side may have lost what the walks in hand have sent so far.
+    must_walk_again: bool,
     has_new_rules: bool,
     /// SUBSCRIBE packets that await their answers, with their rules.
     subscribing: Vec<(u16, usize)>,
@@ -178,6 +182,7 @@ impl Broker {
             far_address: far_address.into(),
             stranded: Vec::new(),
             owes_retained,
+            must_walk_again: false,
             has_new_rules: false,
             subscribing: Vec::new(),
             active_at: now,
@@ -268,6 +273,7 @@ impl Broker {
             Filter::parse(&text).map(|filter| self.remove_subscription(session, filter));
         }
         self.drop_walks(session);
+        self.bridges[id].trouble.forget_given_up();
         if has_new_rules {
             self.bridges[id].has_new_rules = true;
             self.owe_retained(id, true);
@@ -361,30 +367,6 @@ impl Broker {
         if self.bridges[id].is_forgetful() {
             self.drop_outgoing(self.bridges[id].session, Loss::Offline);
         }
-    }
-
-    fn owe_retained(&mut self, id: BridgeId, owes_retained: bool) {
-        if core::mem::replace(&mut self.bridges[id].owes_retained, owes_retained) != owes_retained {
-            self.store_bridge(id);
-        }
-    }
-
-    /// Whether the value retained here for a topic is still on its way out, and so will replace the far
-    /// side's. If that one were retained here meanwhile, the two sides would end up swapping values.
-    pub(super) fn is_sending_retained(&self, id: BridgeId, topic: &[u8]) -> bool {
-        let (bridge, session) = (&self.bridges[id], &self.sessions[self.bridges[id].session]);
-        let Some(local) = self.retained.get(topic).map(|kept| kept.get()) else { return false };
-        *local.origin.client_id != *session.identity.client_id
-            && bridge.far_topics(topic).next().is_some()
-            && session
-                .traffic
-                .as_deref()
-                .and_then(|it| it.oldest_queued())
-                .is_some_and(|oldest| oldest <= local.arrival)
-    }
-
-    pub(super) fn bridge_sent_retained(&mut self, id: BridgeId) {
-        self.owe_retained(id, false);
     }
 
     /// Publishes a change of the link's state on this broker. The bridge itself does not queue it.

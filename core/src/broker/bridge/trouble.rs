@@ -1,15 +1,18 @@
 //! Messages that the far side refuses or hangs up on. Each is kept and tried again, but none can jam the link.
 
+use alloc::boxed::Box;
 use alloc::format;
+use alloc::vec::Vec;
 use core::time::Duration;
 
 use super::Bridge;
-use crate::Instant;
 use crate::broker::dead_letter::Epitaph;
 use crate::broker::{BridgeId, Broker, Owner};
 use crate::codec::Reason;
 use crate::flights::{Flight, Flights, Leg};
 use crate::log::Escaped;
+use crate::retained::Retained;
+use crate::{Arrival, Instant, Message};
 
 /// Failures, with other messages acknowledged between them, after which a message is given up.
 const STRIKES: u16 = 5;
@@ -37,6 +40,9 @@ pub(in crate::broker) struct Trouble {
     pub(super) retry_at: Instant,
     /// Grows while nothing gets through.
     wait: Duration,
+    /// Retained messages that were given up, by arrival. Were they sent with the retained set, each hang-up
+    /// would bring a new link, and each link a new hang-up.
+    given_up: Vec<(Arrival, Box<[u8]>)>,
     /// Whether the link is draining, to be left for the primary address.
     pub(super) is_switching: bool,
 }
@@ -56,6 +62,23 @@ impl Trouble {
         (self.retrying, self.is_switching) = (None, false);
         self.retry_at = if core::mem::take(&mut self.was_retry) { now + SHORTEST_WAIT } else { now };
     }
+
+    pub fn has_given_up(&self, arrival: Arrival) -> bool {
+        self.given_up.binary_search_by_key(&arrival, |(arrival, _)| *arrival).is_ok()
+    }
+
+    /// New settings may be the cure.
+    pub(super) fn forget_given_up(&mut self) {
+        self.given_up = Vec::new();
+    }
+
+    /// Only those that are still retained are remembered, which bounds the list.
+    fn give_up(&mut self, message: &Message<'_>, retained: &Retained) {
+        let at = self.given_up.partition_point(|(arrival, _)| *arrival < message.arrival);
+        self.given_up.insert(at, (message.arrival, message.topic.into()));
+        self.given_up
+            .retain(|(arrival, topic)| retained.get(topic).is_some_and(|it| it.get().arrival == *arrival));
+    }
 }
 
 impl Bridge {
@@ -68,13 +91,17 @@ impl Bridge {
         }
     }
 
+    fn most_deferred(&self) -> usize {
+        self.window_size.max(MOST_DEFERRED).into()
+    }
+
     #[inline]
     pub fn takes_new(&self, flights: &Flights, now: Instant) -> bool {
         let is_clearing_the_way = self.trouble.has_suspects
             && now >= self.trouble.retry_at
             && !flights.leg(Leg::Deferred).is_empty();
         flights.in_window() < self.window(u16::MAX).into()
-            && flights.leg(Leg::Deferred).len() < self.window_size.max(MOST_DEFERRED).into()
+            && flights.leg(Leg::Deferred).len() < self.most_deferred()
             && !is_clearing_the_way
             && !self.trouble.is_switching
     }
@@ -112,8 +139,8 @@ impl Broker {
         if now < trouble.retry_at {
             return self.cx.timers.set(&mut bridge.alarm, crate::timers::Timer::Bridge(id), trouble.retry_at);
         }
-        let window = if trouble.has_suspects || trouble.hang_ups >= 2 { 1 } else { bridge.window_size };
-        if trouble.retrying.is_none()
+        let window = if trouble.has_suspects { 1 } else { bridge.window(bridge.window_size) };
+        if bridge.trouble.retrying.is_none()
             && flights.in_window() < window.into()
             && let Some(flight) = flights.pop(&mut self.cx.ledger.budget, Leg::Deferred)
         {
@@ -180,7 +207,7 @@ impl Broker {
 
     fn defer(&mut self, id: BridgeId, mut flight: Flight, blame: Blame, epitaph: Epitaph) {
         let (bridge, now) = (&mut self.bridges[id], self.cx.now);
-        let (session, trouble) = (bridge.session, &mut bridge.trouble);
+        let (session, most_deferred, trouble) = (bridge.session, bridge.most_deferred(), &mut bridge.trouble);
         trouble.was_retry = trouble.retrying.take_if(|retrying| *retrying == flight.packet_id).is_some();
         // While nothing gets through, a failure says nothing about the message.
         let is_stuck = trouble.was_retry && flight.failed_at == trouble.delivered as u16;
@@ -190,13 +217,16 @@ impl Broker {
             trouble.retry_at = now + trouble.wait;
         }
         flight.entry.attempts += u16::from(is_strike);
+        flight.entry.is_in_line = false;
         (flight.failed_at, flight.sent_at) = (trouble.delivered as u16, now);
         let traffic = self.sessions[session].traffic(&mut self.cx);
-        let is_clogged = traffic.flights.leg(Leg::Deferred).len() + 1
-            >= bridge.window_size.max(MOST_DEFERRED).into()
+        let is_clogged = traffic.flights.leg(Leg::Deferred).len() + 1 >= most_deferred
             && traffic.flights.is_all_sent()
             && !traffic.queue.is_drained();
         if blame == Blame::Certain || flight.entry.attempts >= STRIKES {
+            if matches!(epitaph, Epitaph::HungUp) {
+                trouble.give_up(&flight.entry.message.get(), &self.retained);
+            }
             let (owner, entry) = self.land(session, flight);
             self.bury(owner, entry, epitaph);
         } else if is_clogged && trouble.was_retry && !is_strike && !flight.holds_receivers_id() {
