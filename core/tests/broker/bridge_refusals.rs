@@ -193,3 +193,16 @@ fn a_long_run_of_refused_messages_does_not_hold_up_those_behind_it() {
     hub.crash_and_start();
     assert_eq!(sorted(hub.answer_again().drain().numbers()), list(0..105));
 }
+
+#[test]
+fn refusals_in_the_widest_window_leave_packet_identifiers_over() {
+    let hub = Hub::bridged(&["t out 1"], |bridge| {
+        (bridge.protocol_version, bridge.max_inflight_messages) = (Some(V5), Some(u16::MAX))
+    });
+    let far = hub.answer();
+    hub.publish_numbers("t", 0..66_000);
+    let sent = far.take();
+    sent[..1000].iter().for_each(|message| far.write(nack(PubAck, message.id, Reason::QUOTA_EXCEEDED)));
+    hub.wait(0);
+    assert_eq!((sent.len(), far.take().len()), (65_000, 0));
+}

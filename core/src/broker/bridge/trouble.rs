@@ -9,7 +9,7 @@ use super::Bridge;
 use crate::broker::dead_letter::Epitaph;
 use crate::broker::{BridgeId, Broker, Owner};
 use crate::codec::Reason;
-use crate::flights::{Flight, Flights, Leg};
+use crate::flights::{Flight, Flights, Leg, WIDEST_WINDOW};
 use crate::log::Escaped;
 use crate::retained::Retained;
 use crate::{Arrival, Instant, Message};
@@ -102,6 +102,7 @@ impl Bridge {
             && !flights.leg(Leg::Deferred).is_empty();
         flights.in_window() < self.window(u16::MAX).into()
             && flights.leg(Leg::Deferred).len() < self.most_deferred()
+            && flights.len() < WIDEST_WINDOW.into()
             && !is_clearing_the_way
             && !self.trouble.is_switching
     }
