@@ -6,6 +6,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use super::access::Identity;
+use super::bridge::Stranded;
 use super::session::Session;
 use super::walk::Walk;
 use super::will::Will;
@@ -75,7 +76,9 @@ impl Recovery {
             Record::Subscription { session, filter, .. } => {
                 Filter::parse(filter).map(|_| (session, 0)).ok_or(Corrupt)?
             }
-            Record::Received { session, packet_id } => (session, packet_id.into()),
+            Record::Received { session, packet_id } | Record::Stranded { session, packet_id, .. } => {
+                (session, packet_id.into())
+            }
             Record::Walk { session, until, .. } => (session, until),
             Record::Flight { session, order, message: None, .. } => (session, order),
             Record::Flight { session, order, message: Some(message), .. } => {
@@ -264,6 +267,7 @@ impl Recovery {
         let (Record::Subscription { session, .. }
         | Record::Walk { session, .. }
         | Record::Received { session, .. }
+        | Record::Stranded { session, .. }
         | Record::Flight { session, .. }) = record
         else {
             return None;
@@ -286,6 +290,11 @@ impl Recovery {
                 broker.sessions[id]
                     .traffic(&mut broker.cx)
                     .add_received(&mut broker.cx.ledger.budget, packet_id);
+            }
+            Record::Stranded { address, packet_id, arrival, .. } => {
+                let stranded =
+                    Stranded { address: address.into(), packet_id, arrival: Arrival::from_bits(arrival) };
+                broker.bridges[broker.sessions[id].bridge?].stranded.push(stranded);
             }
             Record::Flight { packet_id, .. } => {
                 let flights = &mut broker.sessions[id].traffic(&mut broker.cx).flights;

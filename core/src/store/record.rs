@@ -137,6 +137,17 @@ pub enum Record<'a> {
         /// `None` once it awaits only its PUBCOMP.
         message: Option<&'a [u8]>,
     },
+    /// An outgoing QoS 2 identifier that a far broker may still hold, after a bridge has left it for another.
+    Stranded {
+        /// Which bridge.
+        session: u64,
+        /// That far broker.
+        address: &'a [u8],
+        /// The identifier.
+        packet_id: u16,
+        /// The arrival of its message, as in that message's header; 0 if only PUBCOMP was awaited.
+        arrival: u64,
+    },
     /// A message that belongs before the items of a queue.
     Loose {
         /// Which queue.
@@ -179,6 +190,7 @@ impl<'a> Record<'a> {
             Self::Will { session, .. } => (b'w', session, 0, &[]),
             Self::Received { session, packet_id } => (b'i', session, packet_id.into(), &[]),
             Self::Flight { session, packet_id, .. } => (b'f', session, packet_id.into(), &[]),
+            Self::Stranded { session, address, packet_id, .. } => (b'a', session, packet_id.into(), address),
             Self::Loose { queue, position, .. } => (b'l', queue, position, &[]),
             Self::Retained { topic, .. } => (b'r', 0, 0, topic),
         };
@@ -219,6 +231,7 @@ impl<'a> Record<'a> {
             Self::Flight { order, label, share, message, .. } => {
                 join(&[order, u32::from(label).into()], &[share], message.unwrap_or_default())
             }
+            Self::Stranded { arrival, .. } => join(&[arrival], &[], &[]),
             Self::Loose { label, message, .. } => join(&[u32::from(label).into()], &[], message),
             Self::Retained { message, .. } => message.into(),
         }
@@ -265,6 +278,12 @@ impl<'a> Record<'a> {
                 label: label(&mut value)?,
                 share: value.bytes()?,
                 message: Some(value.0).filter(|message| !message.is_empty()),
+            },
+            b'a' => Self::Stranded {
+                session: id,
+                address: key.0,
+                packet_id: packet_id?,
+                arrival: value.number()?,
             },
             b'l' => Self::Loose { queue: id, position: number, label: label(&mut value)?, message: value.0 },
             b'r' => Self::Retained { topic: key.0, message: value.0 },

@@ -294,22 +294,6 @@ fn a_spare_that_never_settles_is_left_all_the_same() {
 }
 
 #[test]
-fn qos_2_that_was_cut_off_on_one_broker_is_finished_on_both() {
-    let hub = Hub::new(|config| {
-        let bridge = bridge(config, &["t out 2"]);
-        (bridge.addresses, bridge.round_robin) = (vec![address("a"), address("b")], true);
-    });
-    let first = hub.answer();
-    hub.publish(msg("t", 1).qos(2));
-    let held = first.one();
-    first.vanish();
-    let second = hub.answer();
-    assert_eq!(second.drain().lines(), ["t=1 q2"]);
-    second.vanish();
-    assert!(hub.answer_again().packets().contains(&ack(PubRel, held.id)), "it may still hold the identifier");
-}
-
-#[test]
 fn a_lazy_bridge_counts_the_work_of_a_group_that_it_drains() {
     let hub = lazy(|bridge| bridge.rules = vec!["$share/g/jobs/# out 1".parse().unwrap()]);
     hub.publish_numbers("jobs/a", 0..3);

@@ -5,6 +5,7 @@ mod harness;
 mod acl;
 mod bridge_delivery;
 mod bridge_dialling;
+mod bridge_exactly_once;
 mod bridge_greeting;
 mod bridge_refusals;
 mod bridge_retained;

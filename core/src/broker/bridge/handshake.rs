@@ -1,7 +1,6 @@
 //! What a bridge says on a new link, and what it learns from being turned away.
 
 use alloc::format;
-use alloc::string::String;
 use alloc::vec::Vec;
 
 use super::link::PROBE_INTERVAL;
@@ -222,36 +221,6 @@ impl Broker {
         self.offer_retained(id, connack.session_present);
         self.go_online(session, link);
         self.tend_soon(id);
-    }
-
-    /// Squares the packet identifiers held here with those that this far broker can be holding.
-    fn carry_over_qos2(&mut self, id: BridgeId, link: ConnectionId, has_session: bool) {
-        let (bridge, connection) = (&mut self.bridges[id], &mut self.connections[link]);
-        let (session, address) = (bridge.session, String::from(&*connection.address));
-        let flights = &mut self.sessions[session].traffic(&mut self.cx).flights;
-        let stranded = bridge.stranded.extract_if(.., |(at, _)| *at == address).flat_map(|(_, ids)| ids);
-        for packet_id in stranded.filter(|_| has_session) {
-            connection.release(link, &mut self.cx, packet_id, Promise::NONE);
-        }
-        let has_moved = address != bridge.far_address;
-        if has_moved {
-            let unanswered = flights
-                .iter()
-                .filter(|flight| flight.label.qos == QoS::ExactlyOnce)
-                .map(|flight| flight.packet_id);
-            let ids = unanswered.chain(flights.released().iter().copied()).collect();
-            bridge.stranded.push((core::mem::replace(&mut bridge.far_address, address), ids));
-        }
-        if !has_session {
-            flights.iter_mut().for_each(|flight| flight.dup = false);
-            self.forget_released(session);
-        }
-        if has_moved || !has_session {
-            self.forget_received(session);
-        }
-        if has_moved {
-            self.store_bridge(id);
-        }
     }
 
     /// Tells the far side the link's state, ahead of any backlog.

@@ -1,9 +1,10 @@
 //! Bridges. A bridge is a session whose connection is dialled.
 //!
 //! This file has their settings and their place in the broker, [`link`] when and where they dial,
-//! [`handshake`] what they say first, [`retained`] when they send the retained set, and [`trouble`] what
-//! they do about messages that are turned down.
+//! [`handshake`] what they say first, [`exactly_once`] and [`retained`] what a new link must make up for, and
+//! [`trouble`] what they do about messages that are turned down.
 
+mod exactly_once;
 mod handshake;
 mod link;
 mod retained;
@@ -16,6 +17,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::time::Duration;
 
+pub(super) use self::exactly_once::Stranded;
 use self::handshake::Dialect;
 use self::trouble::Trouble;
 use super::access::Identity;
@@ -83,8 +85,7 @@ pub(super) struct Bridge {
     announce_at: Instant,
     /// The far broker that its QoS 2 state belongs to.
     far_address: String,
-    /// Outgoing QoS 2 identifiers that a far broker may still hold from when it was left for another.
-    stranded: Vec<(String, Vec<u16>)>,
+    pub stranded: Vec<Stranded>,
     owes_retained: bool,
     /// Whether the far side may have lost what the walks in hand have sent so far.
     must_walk_again: bool,

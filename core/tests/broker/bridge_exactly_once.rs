@@ -1,0 +1,68 @@
+//! QoS 2 when a bridge moves between far brokers.
+
+use crate::harness::*;
+
+/// Gives a bridge whose link to `a` broke while a message was unanswered, and that message. It dials `b` next.
+fn cut_off() -> (Hub, Msg) {
+    let hub = Hub::bridged(&["t out 2"], |bridge| {
+        (bridge.addresses, bridge.round_robin) = (vec![address("a"), address("b")], true);
+        bridge.attempt_unsubscribe = false;
+    });
+    let far = hub.answer();
+    hub.publish(msg("t", 1).qos(2));
+    let held = far.one();
+    far.vanish();
+    (hub, held)
+}
+
+fn answer_at(hub: &Hub, host: &str, has_session: bool) -> Peer {
+    loop {
+        match hub.call() {
+            far if far.host() == host => return far.welcome(has_session, &[]),
+            other => other.vanish(),
+        }
+    }
+}
+
+#[test]
+fn a_broker_that_was_left_is_released_from_its_identifier_until_it_answers() {
+    for interruption in [|_: &Hub| {}, Hub::crash_and_start, Hub::stop_and_start] {
+        let (hub, held) = cut_off();
+        let second = hub.answer();
+        assert_eq!(second.drain().lines(), ["t=1 q2"]);
+        second.vanish();
+        for is_answered in [false, true] {
+            hub.wait(2);
+            interruption(&hub);
+            let first = answer_at(&hub, "a", true);
+            assert_eq!(first.packets(), [ack(PubRel, held.id)]);
+            if is_answered {
+                first.send(ack(PubComp, held.id));
+            }
+            first.vanish();
+        }
+        hub.wait(2);
+        interruption(&hub);
+        answer_at(&hub, "a", true).expect_nothing();
+    }
+}
+
+#[test]
+fn a_message_that_is_still_unanswered_is_not_doubled_on_the_broker_that_was_left() {
+    let (hub, held) = cut_off();
+    hub.answer().vanish();
+    assert_eq!(answer_at(&hub, "a", true).packets(), [held.dup().packet()]);
+}
+
+#[test]
+fn a_broker_that_has_lost_the_session_holds_no_identifier() {
+    let (hub, _) = cut_off();
+    let second = hub.answer();
+    second.drain();
+    second.vanish();
+    for has_session in [false, true] {
+        let first = answer_at(&hub, "a", has_session);
+        first.expect_nothing();
+        first.vanish();
+    }
+}
