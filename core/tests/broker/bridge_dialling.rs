@@ -323,3 +323,17 @@ fn losing_the_spare_during_a_try_of_the_primary_leaves_one_dial() {
     let primary = hub.answer();
     assert_eq!((probe.is_closed(), &primary.host()[..], primary.drain().len()), (true, "far", 1));
 }
+
+#[test]
+fn a_retry_that_falls_due_while_the_spare_is_being_left_waits_for_the_primary() {
+    let hub = Hub::bridged(&["t out 1"], |bridge| {
+        (bridge.addresses, bridge.protocol_version) = (vec![address("a"), address("b")], Some(V5))
+    });
+    hub.call().vanish();
+    let (spare, primary) = (hub.answer(), hub.call());
+    hub.publish_numbers("t", 0..2);
+    spare.refuse(&spare.take()[0], Reason::QUOTA_EXCEEDED);
+    let primary = primary.welcome(false, &[]);
+    hub.wait(40);
+    assert_eq!((spare.take(), sorted(primary.drain_patiently().numbers())), (vec![], vec![0, 1]));
+}

@@ -168,7 +168,11 @@ impl Broker {
         } else {
             let has_deferred =
                 session.traffic.as_deref().is_some_and(|it| !it.flights.leg(Leg::Deferred).is_empty());
-            let retry_due = if has_deferred { bridge.trouble.retry_at } else { Instant::NEVER };
+            let retry_due = if has_deferred && !bridge.trouble.is_switching {
+                bridge.trouble.retry_at
+            } else {
+                Instant::NEVER
+            };
             let (owner, chores_due) =
                 (Owner::Session(bridge.session), bridge.probe_at.min(bridge.announce_at));
             if now >= retry_due {
