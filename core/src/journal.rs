@@ -111,14 +111,16 @@ impl Journal {
         self.additions
     }
 
-    /// Asks for a promise to be kept soon. Returns it, or `NONE` if it has been kept.
+    /// The promise, or `NONE` if it has been kept.
     #[inline]
-    pub fn wait_for(&mut self, promise: Promise) -> Promise {
-        if promise <= self.safe {
-            return Promise::NONE;
-        }
+    pub fn unkept(&self, promise: Promise) -> Promise {
+        if promise <= self.safe { Promise::NONE } else { promise }
+    }
+
+    /// Asks for a promise to be kept soon.
+    #[inline]
+    pub fn wait_for(&mut self, promise: Promise) {
         self.wanted = self.wanted.max(promise);
-        promise
     }
 
     pub fn safe(&self) -> Promise {

@@ -21,6 +21,16 @@ pub(crate) struct Ledger {
     pub client_bytes: u64,
 }
 
+impl Ledger {
+    /// Whether a record of this size may be written. A few bytes from a peer can ask for a large one, or for
+    /// many, before that peer can be paused.
+    #[inline]
+    pub fn can_journal(&self, size: usize) -> bool {
+        !self.journal.is_congested(&self.budget)
+            || self.budget.has_room(Tier::Traffic, self.journal.uncut_bytes() + size)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Amount {
     pub len: u64,

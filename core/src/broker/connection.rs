@@ -226,7 +226,8 @@ impl Connection {
         size: usize,
         encode: impl FnOnce(&mut Vec<u8>),
     ) {
-        let (after, budget) = (cx.ledger.journal.wait_for(after), &mut cx.ledger.budget);
+        cx.ledger.journal.wait_for(after);
+        let (after, budget) = (cx.ledger.journal.unkept(after), &mut cx.ledger.budget);
         self.unread_replies += size;
         let tier = if self.unread_replies <= budget.allowance() { Tier::Control } else { Tier::Bulk };
         if self.unread_replies > MOST_UNREAD_REPLIES {

@@ -50,9 +50,7 @@ impl Broker {
             if !has_room || flights.in_window() >= window.into() {
                 return;
             }
-            let Some(flight) = flights.pop(&mut receiver.cx.ledger.budget, Leg::Due) else {
-                return flights.is_retrying = false;
-            };
+            let Some(flight) = flights.pop(&mut receiver.cx.ledger.budget, Leg::Due) else { return };
             if !self.send_again(id, flight, Leg::Due) {
                 return;
             }

@@ -178,6 +178,9 @@ impl<'a> Receiver<'a> {
             (QoS::AtLeastOnce, _) => !entry.is_stored() && share.is_none() && traffic.queue.is_durable(),
             (QoS::ExactlyOnce, _) => is_durable || share.is_some_and(|share| share.is_durable),
         };
+        if is_stored && !self.cx.ledger.can_journal(entry.message.len()) {
+            return Err((entry, Skip::NoMemory));
+        }
         how.packet_id = if label.qos > QoS::AtMostOnce { traffic.flights.free_id() } else { 0 };
         if label.qos == QoS::ExactlyOnce {
             how.after = if is_stored { self.cx.ledger.journal.current() } else { self.cx.qos2_promise };
@@ -191,7 +194,9 @@ impl<'a> Receiver<'a> {
             entry
                 .unstore(&mut self.cx.ledger.journal, share.map_or(self.session.number, |share| share.queue));
         }
-        let packet_id = self.session.traffic(self.cx).flights.use_id();
+        let flights = &mut self.session.traffic(self.cx).flights;
+        flights.is_retrying = false;
+        let packet_id = flights.use_id();
         let (group, sent_at) = (share.map(|share| share.group), self.cx.now);
         let flight = Flight { entry, label, group, sent_at, packet_id, is_stored, dup: true, failed_at: 0 };
         if is_stored {
@@ -266,7 +271,7 @@ impl<'a> Receiver<'a> {
             0 => Tier::Traffic,
             waiting => budget.tier(waiting + size, Tier::Backlog),
         };
-        let way = (Lane::Express, ledger.journal.wait_for(how.after));
+        let way = (Lane::Express, ledger.journal.unkept(how.after));
         let encode = |out: &mut alloc::vec::Vec<u8>| {
             header.encode(out);
             out.extend_from_slice(copied);
@@ -274,6 +279,8 @@ impl<'a> Receiver<'a> {
         if !connection.outbox.write(budget, way, (size, tier), shared_payload, encode) {
             return Err(Skip::NoMemory);
         }
+        // Not before: a sync wakes those who found no memory, and each would ask for the next.
+        ledger.journal.wait_for(how.after);
         if let (Some(Naming::New(alias)), Some(aliases)) = (naming, &mut connection.aliases) {
             aliases.teach(budget, alias, topic);
         }

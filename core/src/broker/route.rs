@@ -15,7 +15,7 @@ use crate::journal::Promise;
 use crate::log::Escaped;
 use crate::message::Kept;
 use crate::queue::{Entry, Placement};
-use crate::status::Loss;
+use crate::status::{Loss, Refusal};
 use crate::store::Label;
 use crate::{Config, Message, Origin, topic};
 
@@ -158,6 +158,13 @@ impl Broker {
     fn deliver_to_all(&mut self, parcel: &mut Parcel<'_>, targets: &[Target]) -> Outcome {
         let message = parcel.message;
         let is_refusable = parcel.publisher.is_some() && message.qos > QoS::AtMostOnce;
+        // These two may be stored although no queue has to admit them.
+        if (message.retain || self.cx.config.upgrade_outgoing_qos)
+            && parcel.publisher.is_some()
+            && !self.cx.ledger.can_journal(self.size_of(parcel))
+        {
+            return Err(Refusal::Memory);
+        }
         if is_refusable {
             let size = self.size_of(parcel);
             if message.retain {

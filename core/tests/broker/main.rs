@@ -17,6 +17,7 @@ mod documents;
 mod figures;
 mod full_queues;
 mod groups;
+mod journal_memory;
 mod limits;
 mod logging;
 mod memory;
