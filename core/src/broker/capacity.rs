@@ -243,6 +243,9 @@ impl Broker {
     #[cold]
     pub(super) fn drop_expired(&mut self, owner: Owner) {
         let now = self.cx.now;
+        if let Owner::Group(id) = owner {
+            self.drop_expired_parked(id);
+        }
         while self
             .peek_queue(owner)
             .and_then(Queue::front)
@@ -289,7 +292,8 @@ impl Broker {
                 Owner::Group(id) => (self.groups[id].waiting_bytes, self.groups[id].parked_bytes),
                 Owner::Session(id) => {
                     let deferred = self.sessions[id].traffic(&mut self.cx).flights.leg(Leg::Deferred);
-                    (0, deferred.iter().map(|flight| flight.entry.message.len()).sum())
+                    let own = deferred.iter().filter(|flight| flight.group.is_none());
+                    (0, own.map(|flight| flight.entry.message.len()).sum())
                 }
             };
             let (queue, cx) = self.queue(owner);

@@ -253,3 +253,16 @@ fn a_full_queue_goes_without_a_will_and_counts_it() {
         assert_eq!((watcher.take().len(), hub.lost(Loss::QueueFull)), (1, 1));
     }
 }
+
+#[test]
+fn expired_messages_that_no_member_could_take_make_room() {
+    for count in [8, 2000] {
+        let hub = Hub::new(|config| config.sharing.defaults.max_queued_bytes = count * KIB as u64);
+        hub.connect(hello("narrow").with(MAXIMUM_PACKET_SIZE, 100)).subscribe(JOBS, 1);
+        let job = msg("jobs/a", 0).padded(KIB);
+        let taken = hub.offer_all(vec![job.clone().with(MESSAGE_EXPIRY, 10); count as usize]);
+        hub.wait(11);
+        assert!(taken < count as usize && !hub.client().offer(job).is_error());
+        assert_eq!(hub.lost(Loss::Expired), taken as u64);
+    }
+}

@@ -360,3 +360,38 @@ fn each_message_is_done_once_while_members_of_different_sizes_come_and_go() {
         assert_eq!((sorted(done.numbers()), hub.status().queued_messages), (list(0..next), 0), "seed {seed}");
     }
 }
+
+#[test]
+fn a_member_that_can_take_nothing_ties_no_work_to_one_that_is_stuck() {
+    let hub = Hub::default();
+    let [stuck, prompt] = members(&hub);
+    hub.connect(hello("narrow").with(MAXIMUM_PACKET_SIZE, 100)).subscribe(JOBS, 1);
+    hub.publish_all(bulk("jobs/a", 3000, KIB));
+    let done = prompt.drain().numbers();
+    assert_eq!((stuck.take().len(), done.len(), done.is_sorted()), (20, 2980, true));
+}
+
+#[test]
+fn the_time_for_an_idle_member_runs_from_when_it_falls_behind() {
+    let hub = Hub::default();
+    (0..2).for_each(|_| _ = hub.subscriber(JOBS, 0).stall());
+    hub.wait(1000);
+    hub.publish_all(bulk("jobs/a", 3, 600 * KIB));
+    hub.wait(299);
+    assert_eq!(hub.logged(&["share_ack_timeout"]), 0);
+    hub.wait(2);
+    assert_eq!(hub.logged(&["share_ack_timeout"]), 1);
+}
+
+#[test]
+fn a_member_that_was_once_sent_its_window_again_is_not_taken_for_stuck_later() {
+    let hub = Hub::new(|config| config.retry_interval = Some(secs(10)));
+    let worker = hub.connect(hello("w").version(V311)).subscribe(JOBS, 1);
+    hub.publish_numbers("jobs/a", 0..20);
+    hub.wait(11);
+    assert_eq!(worker.drain().len(), 40);
+    hub.wait(1000);
+    let other = hub.subscriber(JOBS, 1);
+    hub.publish_numbers("jobs/a", 0..2);
+    assert_eq!((worker.take().len(), other.take().len(), worker.is_closed()), (1, 1, false));
+}

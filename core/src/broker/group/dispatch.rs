@@ -1,6 +1,7 @@
 //! Which member gets which message.
 
 use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
 use core::ops::Bound::{Excluded, Unbounded};
 
 use super::Group;
@@ -111,9 +112,9 @@ impl Broker {
         if group.ready.is_empty() {
             return group.queue.unpop(&mut self.cx.ledger.budget, entry);
         }
-        // Those with room are all unfit, so it steps aside for what they can take.
-        let member = self.first_fit(id, &entry.message.get(), entry.label, |_, _| true);
-        self.groups[id].last = member.or(self.groups[id].last);
+        // Those with room are all unfit, so it steps aside for what they can take. Any member may take it from
+        // there, so the search starts from the same place each time, to keep the lists few and in order.
+        let member = self.first_fit(id, None, &entry.message.get(), entry.label, |_, _| true);
         self.set_aside(id, member, entry);
     }
 
@@ -135,15 +136,15 @@ impl Broker {
         receiver!(self, member).is_some_and(|receiver| receiver.could_take(message, label))
     }
 
-    /// The next online member in turn that is fit for a message, and of which `is_able` holds.
+    /// The next online member after `last` that is fit for a message, and of which `is_able` holds.
     fn first_fit(
         &mut self,
         id: GroupId,
+        mut last: Option<SessionId>,
         message: &Message<'_>,
         like: Label,
         is_able: impl Fn(&mut Self, SessionId) -> bool,
     ) -> Option<SessionId> {
-        let mut last = self.groups[id].last;
         for _ in 0..self.groups[id].online.len() {
             last = next_in_turn(&self.groups[id].online, last);
             if is_able(self, last?) && self.is_fit(id, last?, message, like) {
@@ -163,7 +164,7 @@ impl Broker {
                 return Some(point.1);
             } else if step == 0 {
                 // Spares going round the whole ring for nobody.
-                self.first_fit(id, message, like, |_, _| true)?;
+                self.first_fit(id, None, message, like, |_, _| true)?;
             }
         }
         None
@@ -196,8 +197,13 @@ impl Broker {
             }
             Err((entry, Some(Skip::Denied | Skip::TooLarge))) => Err((entry, Miss::Unfit)),
             Err((entry, skip)) => {
-                group.ready.remove(&member);
-                let stalled = &mut self.sessions[member].traffic(&mut self.cx).stalled;
+                let (was_ready, session) = (group.ready.remove(&member), &mut self.sessions[member]);
+                // With nothing to acknowledge, it falls behind only now.
+                if let Some(link) = session.link.filter(|_| was_ready && session.owed_acknowledgements() == 0)
+                {
+                    self.connections[link].progress = self.cx.now;
+                }
+                let stalled = &mut session.traffic(&mut self.cx).stalled;
                 self.cx.ledger.budget.extend(stalled).push_back(id);
                 if skip.is_some() {
                     self.wait_for_memory(Owner::Session(member));
@@ -210,15 +216,33 @@ impl Broker {
 
     /// Drops the oldest entry of a full group, which is one that nobody could take if there is any.
     pub(in crate::broker) fn shed_from_group(&mut self, id: GroupId) -> bool {
-        let group = &mut self.groups[id];
-        if let Some(entry) = group.parked.pop_front() {
-            group.parked_bytes -= entry.message.len();
-            self.lose(Owner::Group(id), entry, Loss::Oldest);
-            return true;
-        } else if group.queue.has_passed() && !group.queue.has_tail() {
+        self.drop_parked(id, Loss::Oldest) || self.drop_front(Owner::Group(id), Loss::Oldest)
+    }
+
+    pub(in crate::broker) fn drop_expired_parked(&mut self, id: GroupId) {
+        while self.groups[id].parked.front().is_some_and(|entry| entry.message.has_expired(self.cx.now)) {
+            self.drop_parked(id, Loss::Expired);
+            if self.groups[id].parked.is_empty() {
+                self.recall_passed(id);
+            }
+        }
+    }
+
+    fn drop_parked(&mut self, id: GroupId, cause: Loss) -> bool {
+        let Some(entry) = self.groups[id].parked.pop_front() else {
+            self.recall_passed(id);
+            return false;
+        };
+        self.groups[id].parked_bytes -= entry.message.len();
+        self.lose(Owner::Group(id), entry, cause);
+        true
+    }
+
+    /// What was left to the store is now the oldest that nobody can take.
+    fn recall_passed(&mut self, id: GroupId) {
+        if self.groups[id].queue.has_passed() && !self.groups[id].queue.has_tail() {
             self.reconsider(id);
         }
-        self.drop_front(Owner::Group(id), Loss::Oldest)
     }
 
     /// Keeps an entry for a member that is full, or for whoever comes next if there is none.
@@ -260,10 +284,18 @@ impl Broker {
         }
     }
 
-    /// Returns whether the member took all that waited for it.
+    /// Returns whether the member still has room after what was set aside for it or, in turns, for anybody.
     #[inline]
     fn send_waiting(&mut self, id: GroupId, member: SessionId) -> bool {
-        let Some(mut entries) = self.groups[id].waiting.remove(&member) else { return true };
+        let group = &self.groups[id];
+        let is_for_anybody = group.settings.strategy == Strategy::RoundRobin;
+        let others = group.waiting.keys().copied().take_while(|_| is_for_anybody).filter(|it| *it != member);
+        let others: Vec<_> = others.collect();
+        [member].into_iter().chain(others).all(|holder| self.send_list(id, holder, member))
+    }
+
+    fn send_list(&mut self, id: GroupId, holder: SessionId, member: SessionId) -> bool {
+        let Some(mut entries) = self.groups[id].waiting.remove(&holder) else { return true };
         while let Some(entry) = entries.pop_front() {
             let size = entry.message.len();
             if entry.message.has_expired(self.cx.now) {
@@ -271,13 +303,13 @@ impl Broker {
             } else {
                 match self.give(id, member, entry) {
                     Ok(()) => {}
-                    Err((entry, Miss::Unfit)) => {
+                    Err((entry, Miss::Unfit)) if holder == member => {
                         self.groups[id].queue.restore(&mut self.cx.ledger, [entry].into())
                     }
-                    Err((entry, Miss::Full)) => {
+                    Err((entry, miss)) => {
                         entries.push_front(entry);
-                        self.groups[id].waiting.insert(member, entries);
-                        return false;
+                        self.groups[id].waiting.insert(holder, entries);
+                        return matches!(miss, Miss::Unfit);
                     }
                 }
             }
@@ -297,8 +329,9 @@ impl Broker {
                 receiver!(broker, member).is_some_and(|it| it.has_room(QoS::AtLeastOnce))
             };
             let can_hold = |broker: &mut Self, member| broker.has_room_for_fleeting(member, size);
-            self.first_fit(id, parcel.message, like, keeps_up)
-                .or_else(|| self.first_fit(id, parcel.message, like, can_hold))
+            let last = self.groups[id].last;
+            self.first_fit(id, last, parcel.message, like, keeps_up)
+                .or_else(|| self.first_fit(id, last, parcel.message, like, can_hold))
         } else {
             let key = self.groups[id].point(&self.hasher, parcel.message.topic, publisher);
             self.keeper(id, key, parcel.message, like)
