@@ -99,9 +99,7 @@ impl Broker {
         // A receiver that refuses has forgotten the identifier.
         flight.dup = !reason.is_error();
         match (self.sessions[id].bridge, reason.is_error()) {
-            (Some(bridge), true) if flight.group.is_none() => {
-                return self.far_side_refused(bridge, flight, reason);
-            }
+            (Some(bridge), true) => return self.far_side_refused(bridge, flight, reason),
             // [MQTT-4.4.0-2] [MQTT-4.8.2-6]
             (_, true) => return self.abandon(id, flight, Loss::Rejected, Epitaph::Refused(reason)),
             (Some(bridge), false) => self.bridges[bridge].delivered(flight.packet_id, self.cx.now),

@@ -223,8 +223,8 @@ impl Broker {
         let traffic = self.sessions[session].traffic(&mut self.cx);
         let is_clogged = traffic.flights.leg(Leg::Deferred).len() + 1 >= most_deferred
             && traffic.flights.is_all_sent()
-            && !traffic.queue.is_drained();
-        if blame == Blame::Certain || flight.entry.attempts >= STRIKES {
+            && !(traffic.queue.is_drained() && traffic.stalled.is_empty());
+        if blame == Blame::Certain || (is_strike && flight.entry.attempts >= STRIKES) {
             if matches!(epitaph, Epitaph::HungUp) {
                 trouble.give_up(&flight.entry.message.get(), &self.retained);
             }
@@ -237,6 +237,7 @@ impl Broker {
             let placement = queue.placement(&cx.ledger, entry.message.len(), 0);
             queue.push(&mut cx.ledger, entry.message.clone(), entry.label, placement);
             self.settle(owner, entry);
+            self.wake(owner);
         } else {
             self.sessions[session].traffic(&mut self.cx).flights.push(
                 &mut self.cx.ledger.budget,
