@@ -171,9 +171,10 @@ fn a_backlog_of_ten_times_the_memory_waits_in_the_store() {
         });
         hub.absentee("away", "jobs/#", 1);
         hub.publish_all(bulk("jobs/a", 5000, 4 * KIB));
+        assert!(hub.peak_memory() <= 2 * MIB, "{} bytes while it filled", hub.peak_memory());
         hub.crash_and_start();
         assert_eq!(reader(&hub).drain().numbers(), list(0..5000));
-        assert!(hub.peak_memory() <= 2 * MIB, "{} bytes", hub.peak_memory());
+        assert!(hub.peak_memory() <= 2 * MIB, "{} bytes while it drained", hub.peak_memory());
     }
 }
 
