@@ -192,6 +192,29 @@ fn a_hang_up_is_logged_with_the_last_packet_sent() {
 }
 
 #[test]
+fn the_state_stays_0_until_the_far_side_accepts_the_session() {
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.notifications = true);
+    let watcher = hub.subscriber(STATE, 1);
+    let assert_down = |when| {
+        assert!(!watcher.drain().payloads().contains(&"1"), "{when}");
+        assert_eq!(hub.retained(STATE).payloads(), ["0"], "{when}");
+    };
+    for _ in 0..2 {
+        hub.call().vanish();
+        assert_down("after a dial that failed");
+        refuse(&hub, Reason::SERVER_UNAVAILABLE);
+        assert_down("after a refusal");
+        let far = hub.call();
+        far.pick_up();
+        hub.wait(5);
+        assert_down("before CONNACK");
+        far.send_connack(false, Reason::SUCCESS, &[]);
+        assert_eq!(watcher.drain().payloads(), ["1"]);
+        far.vanish();
+    }
+}
+
+#[test]
 fn the_state_is_true_on_both_sides_however_the_link_breaks() {
     let far = Hub::far(|_| {});
     let near = far.beside("near", |config| bridge(config, &["# out 1"]).notifications = true);

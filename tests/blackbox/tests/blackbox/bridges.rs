@@ -23,6 +23,8 @@ on_both!(
     a_far_side_that_never_answers_holds_up_nobody,
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     a_name_lookup_that_hangs_holds_up_nobody,
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    the_state_stays_0_while_the_name_lookup_fails,
 );
 
 /// A bridge called `edge` that sends `up/#` to a port on this machine. More options may follow.
@@ -232,4 +234,23 @@ fn a_name_lookup_that_hangs_holds_up_nobody(program: Program) {
     assert!(!named_hub.log().contains("as named"));
     drop(writer);
     assert_eq!(late_reader.receive_texts(50), numbers(0..50));
+}
+
+/// glibc fails the lookup of an IPv6 address with an unknown zone by itself, with no name server involved.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn the_state_stays_0_while_the_name_lookup_fails(program: Program) {
+    let hub = program.start("");
+    let mut edge = program.start(&block("edge", &format!("[::1%nowhere]:{}", hub.port())));
+    let mut watcher = reader(&edge, "$SYS/broker/connection/edge/state");
+    assert_eq!(watcher.receive().text(), "0");
+    let failures = || edge.log().matches("failed to lookup address").count();
+    let before = failures();
+    eventually("two more lookups to fail", || failures() >= before + 2);
+    watcher.subscribe("later", 1);
+    edge.client("sensor").connect().publish("later", "no change", 1);
+    assert_eq!(watcher.receive().text(), "no change");
+
+    edge.configure(&bridge_to(hub.port()));
+    edge.process().signal(Signal::HUP);
+    assert_eq!(watcher.receive().text(), "1");
 }
