@@ -192,6 +192,22 @@ fn a_hang_up_is_logged_with_the_last_packet_sent() {
 }
 
 #[test]
+fn a_hang_up_on_connect_or_on_the_retain_flag_is_logged_as_such() {
+    let hub = Hub::bridged(&["t out 1"], |bridge| {
+        (bridge.notifications, bridge.attempt_unsubscribe) = (true, false)
+    });
+    let blamed = |packet| hub.logged(&["Bridge up", &format!("The last packet sent was {packet}.")]);
+    hub.answer().vanish();
+    assert_eq!(blamed("the PUBLISH of its state, with the retain flag"), 1);
+    let far = hub.answer();
+    hub.publish(msg("t", 1).retained());
+    far.vanish();
+    assert_eq!(blamed("a PUBLISH with the retain flag"), 1);
+    hang_up(&hub);
+    assert_eq!(blamed("CONNECT"), 1);
+}
+
+#[test]
 fn the_state_stays_0_until_the_far_side_accepts_the_session() {
     let hub = Hub::bridged(&["t out 1"], |bridge| bridge.notifications = true);
     let watcher = hub.subscriber(STATE, 1);
