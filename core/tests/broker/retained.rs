@@ -104,15 +104,18 @@ fn retain_many(hub: &Hub, count: usize) {
 
 #[test]
 fn a_large_set_arrives_whole_at_the_readers_pace_in_bounded_memory() {
-    let hub = Hub::without_store(|_| {});
-    retain_many(&hub, 100_000);
-    let before = hub.memory();
-    for qos in [0, 1] {
-        let reader = hub.client().stall();
-        reader.send_subscribe(&[("#", qos)], &[]);
-        assert!(hub.memory() < before + MIB);
-        reader.unstall();
-        assert!(sorted(reader.drain_patiently().numbers()) == list(0..100_000));
+    for (hub, login) in [(Hub::without_store(|_| {}), hello("r")), (Hub::default(), hello("r").persistent())]
+    {
+        retain_many(&hub, 100_000);
+        let before = hub.memory();
+        for qos in [0, 1] {
+            let reader = hub.connect(login.clone()).stall();
+            reader.send_subscribe(&[("#", qos)], &[]);
+            assert!(hub.memory() < before + MIB);
+            reader.unstall();
+            assert!(sorted(reader.drain_patiently().numbers()) == list(0..100_000));
+            assert!(hub.peak_memory() < before + MIB, "{} more at QoS {qos}", hub.peak_memory() - before);
+        }
     }
 }
 
