@@ -14,6 +14,7 @@ on_both!(
     new_passwords_and_acls_apply_to_connected_clients,
     a_reload_is_all_or_nothing,
     an_unchanged_bridge_stays_connected,
+    a_broken_file_leaves_a_bridge_as_it_was,
     a_changed_bridge_keeps_its_queue,
     bridges_come_and_go,
     a_new_certificate_is_served_and_old_connections_stay,
@@ -70,6 +71,30 @@ fn an_unchanged_bridge_stays_connected(program: Program) {
     edge.client("sensor").connect().publish("up/a", "after", 1);
     assert_eq!(reader.receive().text(), "after");
     assert_eq!(link.carried(), 1);
+}
+
+fn a_broken_file_leaves_a_bridge_as_it_was(program: Program) {
+    let hub = program.start("");
+    let link = Link::to(hub.port());
+    let bridge = bridge_to(link.port) + "bridge_reload_type immediate\n";
+    let mut edge = program.start(&bridge);
+    hub.wait_for_bridge("edge", true);
+    let (mut reader, mut sensor) = (reader(&hub, "+/a"), edge.client("sensor").connect());
+    let changed = bridge + "topic new/# out 1\n";
+    for fault in ["topic", "bridge_cafile missing", "acl_file missing"] {
+        edge.configure(&format!("{changed}{fault}"));
+        edge.reload(REFUSED);
+        sensor.publish("new/a", "too early", 1);
+        sensor.publish("up/a", fault, 1);
+        assert_eq!((reader.receive().text(), link.carried()), (fault, 1));
+    }
+
+    edge.configure(&changed);
+    edge.reload(APPLIED);
+    eventually("a new link", || link.carried() > 1);
+    sensor.publish("new/a", "in force", 1);
+    // What was in flight on the old link may come again.
+    eventually("the new rule to apply", || reader.receive().text() == "in force");
 }
 
 fn a_changed_bridge_keeps_its_queue(program: Program) {
