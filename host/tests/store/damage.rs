@@ -1,6 +1,7 @@
 //! Files that were safe, and then were harmed.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
@@ -11,6 +12,7 @@ use crate::rig::{Lines, Rig, batch, contents, encode, load_all, push};
 
 const OPTIONS: Options = Options { seed: 2, journal_bytes: 200_000 };
 const BATCHES: u64 = 500;
+const HEADER_LEN: usize = 52;
 
 /// The files of a closed store with a table, a spill file and a journal, and what they hold.
 fn sound_files() -> (BTreeMap<String, Vec<u8>>, MemoryStore) {
@@ -37,10 +39,46 @@ fn largest<'a>(files: &'a BTreeMap<String, Vec<u8>>, ending: &str) -> &'a String
     files.iter().filter(|(name, _)| name.ends_with(ending)).max_by_key(|(_, bytes)| bytes.len()).unwrap().0
 }
 
+/// The log must count a spill file's lost messages. Of other files it must say which bytes are lost.
+fn assert_loss_is_logged(lines: &Lines, name: &str, sound: &[u8], harmed: &[u8], messages: u64) {
+    let (all, prefix) = (lines.all(), format!("Store: {name} is damaged: "));
+    let (mut counted, mut places) = (0, Vec::new());
+    for line in all.iter().filter_map(|line| line.strip_prefix(&prefix)) {
+        match line.split(' ').collect::<Vec<_>>()[..] {
+            [count, "messages", "of", "queue", "1", "are", "lost."] => {
+                counted += count.parse::<u64>().unwrap()
+            }
+            ["the", "records", "in", len, "bytes", "at", "offset", start, "are", "lost."] => {
+                let [start, len] = [start, len].map(|number| number.parse::<usize>().unwrap());
+                places.push(start..start + len);
+            }
+            _ => places.push(match line {
+                "its header is lost." => 0..HEADER_LEN,
+                "it is empty, and all it held is lost." => 0..sound.len(),
+                "it has been cut short, and its last records are lost." => harmed.len()..sound.len(),
+                _ => panic!("{line:?} names no loss"),
+            }),
+        }
+    }
+    let is_changed = |offset: &usize| harmed.get(*offset) != sound.get(*offset);
+    // What is left of a frame that was cut ends just before the first changed byte.
+    let is_harmed = |place: &Range<usize>| (place.start..=place.end).any(|offset| is_changed(&offset));
+    assert!(places.iter().all(is_harmed), "{all:#?}");
+    if name.ends_with(".spill") {
+        assert_eq!(counted, messages, "{all:#?}");
+    } else {
+        let is_named = |offset| places.iter().any(|place| place.contains(&offset));
+        assert!((0..harmed.len()).filter(is_changed).all(is_named), "{all:#?}");
+        let names_the_end = places.iter().any(|place| place.end >= harmed.len());
+        assert!(harmed.len() == sound.len() || names_the_end, "{all:#?}");
+    }
+}
+
 /// Harms one file, and returns how many keys and how many messages are lost.
 fn losses(ending: &str, harm: impl Fn(&mut Vec<u8>)) -> (u64, u64) {
     let (mut files, model) = sound_files();
     let name = largest(&files, ending).clone();
+    let sound = files[&name].clone();
     harm(files.get_mut(&name).unwrap());
     let (disk, lines) = (disk_with(&files), Lines::default());
     let mut store = Store::open(disk.clone(), OPTIONS, lines.log()).unwrap();
@@ -53,12 +91,14 @@ fn losses(ending: &str, harm: impl Fn(&mut Vec<u8>)) -> (u64, u64) {
     let (items, all_items) = (found.load(&load_all(1)).items, model.load(&load_all(1)).items);
     assert!(items.iter().all(|item| *item == all_items[item.position as usize]));
     assert!(found.records().all(|(_, value)| value == b"value"));
+    let messages = BATCHES - items.len() as u64;
+    assert_loss_is_logged(&lines, &name, &sound, &files[&name], messages);
 
     let lines = Lines::default();
     disk.cut_power();
     let mut store = Store::open(disk, OPTIONS, lines.log()).unwrap();
     assert!(contents(&mut store).unwrap() == found, "what was saved stays saved");
-    (BATCHES - found.records().count() as u64, BATCHES - items.len() as u64)
+    (BATCHES - found.records().count() as u64, messages)
 }
 
 #[test]
