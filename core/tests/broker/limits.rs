@@ -86,6 +86,16 @@ fn retained_messages_past_their_limit_are_refused_but_can_be_replaced_and_cleare
 }
 
 #[test]
+fn retained_messages_get_a_quarter_of_the_memory_by_default() {
+    for mebibytes in [1, 4] {
+        let hub = limited(|limits| limits.memory_limit = mebibytes * MIB);
+        let values = (0..100).map(|number| msg(&format!("r/{number}"), number).padded(16 * KIB).retained());
+        // Each costs a little more than its payload, so the last of a quarter does not fit.
+        assert_eq!(hub.offer_all(values), mebibytes * MIB / 4 / (16 * KIB) - 1);
+    }
+}
+
+#[test]
 fn the_window_is_bounded_in_messages_and_in_bytes() {
     for (messages, bytes, window) in [(5, None, 5), (20, Some(3000), 3), (20, Some(10), 1)] {
         let hub =
