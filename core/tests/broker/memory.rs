@@ -79,10 +79,15 @@ fn sessions_are_refused_before_the_budget_is_spent() {
 #[test]
 fn a_length_field_reserves_nothing() {
     let hub = Hub::default();
-    let client = hub.client();
-    let before = hub.memory();
-    client.send_bytes(b"\x30\xff\xff\xff\x04\0\x01t");
-    assert!(hub.memory() < before + KIB && !client.is_closed());
+    // A PUBLISH of 10 MiB and a CONNECT of 240 KiB, each within its limit.
+    for (client, start) in [
+        (hub.client(), &b"\x30\xff\xff\xff\x04\0\x01t"[..]),
+        (hub.open(&hello("c")).unwrap(), b"\x10\x80\x80\x0f\0\x04MQTT\x05"),
+    ] {
+        let before = hub.memory();
+        client.send_bytes(start);
+        assert!(hub.memory() < before + KIB && !client.is_closed(), "{start:02x?}");
+    }
 }
 
 #[test]
