@@ -95,6 +95,28 @@ fn a_power_cut_during_the_repair_loses_nothing() {
 }
 
 #[test]
+fn a_file_that_is_set_aside_stays_so_after_a_power_cut() {
+    // The seed decides whether a renaming that was not synced is forgotten.
+    for seed in 0..16 {
+        // A lone table is rewritten under the same numbers, so it would be read again if it came back.
+        let mut rig = Rig::new(64_000);
+        rig.commit((0..12).map(|position| push(1, position, &[7; 40])));
+        rig.cut_power();
+        let files = std::mem::replace(&mut rig.disk, SimDisk::new(seed)).files();
+        files.into_iter().for_each(|(name, bytes)| rig.disk.put(&name, bytes));
+        let name = flip_first_row(&rig.disk);
+        rig.cut_power();
+        rig.lines.expect(&format!("{name} is set aside"));
+        rig.commit([Change::Settle { queue: 1, positions: 0..5 }]);
+        rig.lines = Lines::default();
+        rig.cut_power();
+        rig.check();
+        assert_eq!(rig.lines.all(), [""; 0], "seed {seed}");
+        assert!(rig.disk.files().contains_key(&format!("{name}.damaged")), "seed {seed}");
+    }
+}
+
+#[test]
 fn damage_that_a_merge_finds_loses_nothing() {
     let mut rig = backlog();
     let name = flip_first_row(&rig.disk);
