@@ -1,0 +1,8 @@
+//! TLS and WebSocket layers, joined in memory. `certificates/make.sh` describes the certificates.
+
+mod client_certificates;
+mod files;
+mod rig;
+mod server_certificates;
+mod tls;
+mod websocket;

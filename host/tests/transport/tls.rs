@@ -1,0 +1,106 @@
+//! The TLS handshake, and the stream of bytes that follows it.
+
+use std::fs;
+
+use hikyaku_host::config::{BridgeTls, Listener, ListenerTls, TlsVersion};
+use hikyaku_host::transport::{Acceptor, Connector, Flow};
+use rustls::version::{TLS12, TLS13};
+
+use crate::rig::{assert_fails, carry, connect, listener, mutual, pattern, serving, trusting, visit};
+
+#[test]
+fn a_plain_listener_has_no_transport() {
+    assert!(Acceptor::new(&Listener::local(0), None).unwrap().accept().is_none());
+}
+
+#[test]
+fn bytes_cross_both_ways_however_they_are_split() {
+    let (mut first, mut second) = connect(serving("server"), trusting("ca")).unwrap();
+    for (step, length) in [(1, 20_000), (7, 70_000), (5_000, 300_000), (usize::MAX, 300_000)] {
+        let (message, mut received) = (pattern(length), Vec::new());
+        while received.len() < length {
+            assert!(first.send(&message[received.len()..]) > 0);
+            received.extend(carry(&mut first, &mut second, step).unwrap());
+        }
+        assert!(received == message, "in steps of {step}");
+        std::mem::swap(&mut first, &mut second);
+    }
+}
+
+#[test]
+fn a_peer_that_does_not_read_stops_the_sender() {
+    let (mut server, mut client) = connect(serving("server"), trusting("ca")).unwrap();
+    let taken: usize = (0..1_000).map(|_| server.send(&[0; 1_000])).sum();
+    assert!(server.output().len() < 70_000);
+    assert_eq!(carry(&mut server, &mut client, 999).unwrap().len(), taken);
+    assert_eq!(server.send(b"more"), 4);
+}
+
+#[test]
+fn nothing_is_sent_before_the_handshake_or_after_the_goodbye() {
+    assert_eq!(
+        Connector::new(&trusting("ca"), None).unwrap().connect("localhost").unwrap().send(b"secret"),
+        0
+    );
+    let (mut server, mut client) = connect(serving("server"), trusting("ca")).unwrap();
+    client.send(b"last");
+    client.goodbye();
+    assert_eq!(client.send(b"late"), 0);
+    let mut plain = Vec::new();
+    assert_eq!(server.receive(client.output(), &mut plain), Ok(Flow::Ended));
+    assert_eq!(plain, b"last");
+}
+
+#[test]
+fn a_forged_record_ends_the_stream_after_the_genuine_ones() {
+    let (mut server, mut client) = connect(serving("server"), trusting("ca")).unwrap();
+    client.send(b"genuine");
+    client.send(b"forged");
+    let (mut wire, mut plain) = (client.output().to_vec(), Vec::new());
+    *wire.last_mut().unwrap() ^= 1;
+    assert_fails(server.receive(&wire, &mut plain), "cannot decrypt");
+    assert_eq!(plain, b"genuine");
+}
+
+#[test]
+fn plain_mqtt_on_a_tls_port_is_named() {
+    let mut server = Acceptor::new(&listener(serving("server")), None).unwrap().accept().unwrap();
+    assert_fails(
+        server.receive(b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0", &mut Vec::new()),
+        "does not speak TLS",
+    );
+    assert!(!server.is_ready());
+}
+
+#[test]
+fn the_hello_names_the_host_the_protocol_and_the_versions() {
+    let hello = |min_version| {
+        let tls = BridgeTls { alpn: Some("x-amzn-mqtt-ca".into()), min_version, ..trusting("ca") };
+        Connector::new(&tls, None).unwrap().connect("hub.example.invalid").unwrap().output().to_vec()
+    };
+    let holds = |hello: &[u8], part: &[u8]| hello.windows(part.len()).any(|window| window == part);
+    let usual = hello(TlsVersion::V12);
+    assert!(holds(&usual, b"\x13hub.example.invalid") && holds(&usual, b"\x0ex-amzn-mqtt-ca"));
+    // The supported_versions extension (RFC 8446 section 4.2.1).
+    assert!(holds(&usual, b"\0\x2b\0\x05\x04\x03\x04\x03\x03"));
+    assert!(holds(&hello(TlsVersion::V13), b"\0\x2b\0\x03\x02\x03\x04"));
+}
+
+#[test]
+fn a_listener_refuses_versions_below_its_lowest() {
+    let strict = || ListenerTls { min_version: TlsVersion::V13, ..mutual() };
+    visit(strict(), &TLS13, "client.crt").unwrap();
+    assert_fails(visit(strict(), &TLS12, "client.crt"), "no version or cipher in common");
+}
+
+#[test]
+fn the_key_log_has_the_secrets() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("keys");
+    let mut server = Acceptor::new(&listener(serving("server")), Some(&path)).unwrap().accept().unwrap();
+    let mut client = Connector::new(&trusting("ca"), None).unwrap().connect("localhost").unwrap();
+    carry(&mut client, &mut server, usize::MAX).unwrap();
+    let log = fs::read_to_string(path).unwrap();
+    let line = log.lines().find_map(|line| line.strip_prefix("SERVER_TRAFFIC_SECRET_0 "));
+    assert_eq!(line.unwrap().split(' ').next().unwrap().len(), 64);
+}
