@@ -229,3 +229,14 @@ fn a_newer_format_is_refused_untouched() {
     assert!(matches!(error, Error::Newer { version: 2, .. }), "{error}");
     assert_eq!(disk.usage().operations, 0);
 }
+
+#[test]
+fn a_table_cut_within_a_row_is_logged_as_cut_short() {
+    let (mut files, _) = sound_files();
+    let table = files.get_mut(&largest(&files, ".table").clone()).unwrap();
+    table.truncate(table.len() / 2);
+    let lines = Lines::default();
+    let found = contents(&mut Store::open(disk_with(&files), OPTIONS, lines.log()).unwrap()).unwrap();
+    let lost = BATCHES - found.records().count() as u64;
+    assert!(lines.find("cut short").is_some(), "{lost} keys are lost, and the log has {:#?}", lines.all());
+}
