@@ -48,6 +48,21 @@ impl Default for Levels {
     }
 }
 
+/// Escapes whatever would break or reorder a line.
+pub(crate) struct OneLine<W>(pub W);
+
+impl<W: Write> Write for OneLine<W> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        text.chars().try_for_each(|letter| {
+            if letter.is_control() || matches!(letter, '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}') {
+                write!(self.0, "{}", letter.escape_default())
+            } else {
+                self.0.write_char(letter)
+            }
+        })
+    }
+}
+
 /// Shows a peer's text on one line: control characters are escaped, and a long text is cut.
 pub struct Escaped<T>(pub T);
 
@@ -56,14 +71,7 @@ impl<T: AsRef<[u8]>> fmt::Display for Escaped<T> {
         const LONGEST: usize = 512;
         let text = self.0.as_ref();
         for chunk in text[..text.len().min(LONGEST)].utf8_chunks() {
-            for letter in chunk.valid().chars() {
-                let breaks_or_reorders = matches!(letter, '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
-                if letter.is_control() || breaks_or_reorders {
-                    write!(out, "{}", letter.escape_default())?;
-                } else {
-                    out.write_char(letter)?;
-                }
-            }
+            OneLine(&mut *out).write_str(chunk.valid())?;
             if !chunk.invalid().is_empty() {
                 out.write_char(char::REPLACEMENT_CHARACTER)?;
             }

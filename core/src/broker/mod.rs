@@ -51,8 +51,9 @@ mod walk;
 mod will;
 
 use alloc::collections::VecDeque;
+use alloc::string::String;
 use alloc::vec::Vec;
-use core::fmt;
+use core::fmt::{self, Write};
 use core::mem::{replace, take};
 use core::time::Duration;
 
@@ -72,7 +73,7 @@ use crate::filters::Filters;
 use crate::gauge::Gauge;
 use crate::hash::TextHasher;
 use crate::journal::{CAN_STORE, Journal, Promise};
-use crate::log::Level;
+use crate::log::{Level, OneLine};
 use crate::queue::{Amount, Ledger, Queue};
 use crate::retained::Retained;
 use crate::slab::{Slab, key};
@@ -116,7 +117,9 @@ struct Context {
 impl Context {
     #[cold]
     fn log(&mut self, level: Level, line: fmt::Arguments<'_>) {
-        self.actions.push_back(Action::Log(level, alloc::fmt::format(line)));
+        let mut text = OneLine(String::new());
+        _ = text.write_fmt(line); // A string takes everything.
+        self.actions.push_back(Action::Log(level, text.0));
     }
 
     #[inline]

@@ -85,3 +85,10 @@ fn statistics_follow_their_interval_and_are_not_stored() {
     hub.wait(100);
     assert_eq!(hub.retained("$SYS/#"), []);
 }
+
+#[test]
+fn the_operators_own_text_cannot_break_a_line_either() {
+    let hub = Hub::bridged(&["t out 1"], |bridge| bridge.name = "a\nb".into());
+    hub.call().vanish();
+    assert_eq!((hub.logged(&["\n"]), hub.logged(&[r"Bridge a\nb cannot reach"])), (0, 1));
+}
