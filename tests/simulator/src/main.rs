@@ -1,6 +1,9 @@
 //! Runs a range of seeds, or traces one.
 
 use std::process::ExitCode;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use hikyaku_simulator::{Marks, run};
 
@@ -8,6 +11,9 @@ const USAGE: &str = "usage: hikyaku-simulator SEED|FIRST..END [--trace]";
 
 /// Failures after which the rest of the seeds are not tried.
 const MOST_FAILURES: usize = 30;
+
+/// A seed takes milliseconds. A call into the broker that never returns can only be told by the real clock.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -21,8 +27,13 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     };
     let (mut marks, mut passed, mut failed) = (Marks::default(), 0, 0);
+    let ((sender, outcomes), mut to_run) = (mpsc::channel(), seeds.clone());
+    thread::spawn(move || to_run.try_for_each(|seed| sender.send(run(seed, trace)).ok()));
     for seed in seeds {
-        let outcome = run(seed, trace);
+        let Ok(outcome) = outcomes.recv_timeout(PATIENCE) else {
+            println!("seed {seed} never ends");
+            return ExitCode::FAILURE;
+        };
         print!("{}", outcome.trace.unwrap_or_default());
         marks.add(&outcome.marks);
         match outcome.failure {

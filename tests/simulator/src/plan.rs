@@ -148,6 +148,15 @@ impl Site {
         self.settings.bridges.iter().any(|bridge| bridge.queue_full == WhenFull::DropOldest)
     }
 
+    /// Whether its bridge reaches the same broker at two addresses, and so cannot know that it is the same.
+    pub fn has_two_ways_up(&self) -> bool {
+        self.settings
+            .bridges
+            .iter()
+            .flat_map(|bridge| &bridge.addresses)
+            .any(|address| address.host == "alias")
+    }
+
     /// Takes away whatever could keep a receiver from its messages for good.
     pub fn open_up(&mut self) {
         self.rights = self.rights.as_ref().map(|_| Rights::default());
@@ -220,7 +229,8 @@ fn bridge(site: usize, parent: &Site, routes: &[Route], dice: &mut Dice) -> Brid
         let (local, remote) = (format!("{}/", route.local), format!("{share}{}/", route.remote));
         Rule::new("#", route.direction, route.qos, &local, &remote).expect("a valid rule")
     };
-    let hosts = dice.pick::<&[_]>(&[&["hub"], &["hub"], &["hub", "nowhere"], &["nowhere", "hub"]]);
+    let hosts =
+        dice.pick::<&[_]>(&[&["hub"], &["hub"], &["hub", "nowhere"], &["nowhere", "hub"], &["hub", "alias"]]);
     let only_out = routes.iter().all(|route| route.direction == Direction::Out);
     let lazy = only_out && dice.one_in(2);
     Bridge {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::SystemTime;
 
 use hikyaku_core::codec::Version;
+use hikyaku_core::status::{BridgeState, BridgeStatus};
 use hikyaku_core::{Action, Broker, ConnectionId, Input, Instant, LoginTicket, Peer, Verdict};
 
 use crate::checker::{Checker, Ending};
@@ -22,13 +23,55 @@ struct Wire {
     is_paused: bool,
     /// Set only by [`Action::Send`], so that output which the broker does not announce is never sent.
     has_output: bool,
+    /// Set while this may be a bridge's probe, whose input the broker leaves unread until the link moves to it.
+    probe: Option<Probe>,
+}
+
+struct Probe {
+    /// How many links the bridge had had before.
+    links: u64,
+    unread: Vec<u8>,
 }
 
 impl Wire {
     fn new(id: ConnectionId, socket: Socket) -> Self {
         let (heard, said) = Default::default();
-        Self { id, socket, version: Version::V311, heard, said, is_paused: false, has_output: false }
+        Self {
+            id,
+            socket,
+            version: Version::V311,
+            heard,
+            said,
+            is_paused: false,
+            has_output: false,
+            probe: None,
+        }
     }
+
+    fn hear(&mut self, bytes: &[u8], host: &mut Host<'_>) {
+        if let Some(probe) = &mut self.probe {
+            return probe.unread.extend_from_slice(bytes);
+        }
+        let socket = self.socket;
+        self.heard.feed(bytes, &mut self.version, |packet, _| {
+            host.note(format_args!("[{}] <- {}", socket.0, Brief(packet)));
+            host.checker.heard(socket, packet);
+        });
+    }
+
+    /// Shows the checker what a probe has brought, once the broker has read it.
+    fn catch_up(&mut self, broker: &Broker, host: &mut Host<'_>) {
+        if let Some(probe) =
+            self.probe.take_if(|probe| !probe.unread.is_empty() && bridge(broker).links > probe.links)
+        {
+            host.env.marks.hit(Mark::FailedBack);
+            self.hear(&probe.unread, host);
+        }
+    }
+}
+
+fn bridge(broker: &Broker) -> BridgeStatus {
+    broker.status().bridges.remove(0)
 }
 
 /// What a process needs from the machine that it runs on, for one step.
@@ -126,7 +169,11 @@ impl Process {
             let fails = env.phase == Phase::Aftermath || (env.phase == Phase::Storm && env.dice.one_in(8));
             match host.parent.filter(|_| exists && !fails) {
                 Some(parent) => {
-                    self.wires.push(Wire::new(id, env.network.connect(parent, &mut env.dice)));
+                    let BridgeStatus { state, links, .. } = bridge(&self.broker);
+                    let probe =
+                        (state == BridgeState::Connected).then_some(Probe { links, unread: Vec::new() });
+                    self.wires
+                        .push(Wire { probe, ..Wire::new(id, env.network.connect(parent, &mut env.dice)) });
                     self.handle(Input::Dialled(id));
                 }
                 None => self.handle(Input::Closed(id, Some("no route to the host"))),
@@ -144,11 +191,9 @@ impl Process {
             match host.env.network.read(socket, host.env.now, &mut host.env.dice) {
                 Read::Nothing => {}
                 Read::Bytes(bytes) => {
-                    wire.heard.feed(&bytes, &mut wire.version, |packet, _| {
-                        host.note(format_args!("[{}] <- {}", socket.0, Brief(packet)));
-                        host.checker.heard(socket, packet);
-                    });
+                    wire.hear(&bytes, host);
                     self.handle(Input::Received(id, &bytes));
+                    wire.catch_up(&self.broker, host);
                 }
                 Read::End => {
                     self.handle(Input::Closed(id, None));
@@ -190,6 +235,7 @@ impl Process {
             return;
         }
         while let Some(action) = self.broker.next_action() {
+            self.wires.iter_mut().for_each(|wire| wire.catch_up(&self.broker, host));
             self.perform(action, host);
         }
     }

@@ -12,9 +12,10 @@ use crate::plan::{BRIDGE_USER, Rights, USERS};
 /// The broker's counters of losses over all its lives. Each unpaid debt uses up one.
 pub type Excuses = [u64; Loss::ALL.len()];
 
-/// Whether an unpaid message may have expired, been dropped as the oldest, met a full queue, or be waiting
-/// for a lazy bridge.
-type Plea = [bool; 4];
+/// Whether an unpaid message may have expired, been dropped as the oldest, met a full queue, be waiting
+/// for a lazy bridge, or be a dead letter that nobody can read.
+type Plea = [bool; KINDS];
+const KINDS: usize = 5;
 
 /// What outside this broker may rightly hold its messages back.
 #[derive(Default)]
@@ -44,7 +45,9 @@ impl Checker {
         let (unpaid, pleas): (Vec<_>, Vec<_>) = unpaid
             .map(|(entry, claim)| ((entry.letter, claim.sink), self.plea(entry, claim, outside)))
             .unzip();
-        let supply = [excuses[Loss::Expired], excuses[Loss::Oldest], excuses[Loss::QueueFull], waiting];
+        let dead =
+            status.groups.iter().find(|group| group.name == "dead").map_or(0, |it| it.backlog.messages);
+        let supply = [excuses[Loss::Expired], excuses[Loss::Oldest], excuses[Loss::QueueFull], waiting, dead];
         let Some(rivals) = unexcused(&pleas, supply) else { return Ok(()) };
         let owed = rivals.into_iter().map(|at| format!("m{} to {}", unpaid[at].0, self.name(unpaid[at].1)));
         Err(format!("more is still owed than is excused: {}", owed.collect::<Vec<_>>().join(", ")))
@@ -62,17 +65,13 @@ impl Checker {
     fn is_held(&self, entry: &Entry, claim: &Claim, outside: &Obstacles) -> bool {
         let is_bridge =
             |session: usize| session == BRIDGE || self.sessions[session].client_id.starts_with("site");
-        // The reader of dead letters may lack the right, or have found no memory for its subscription.
-        let mut subscriptions = self.sessions.iter().flat_map(|session| &session.subscriptions);
-        let has_reader = subscriptions.any(|own| own.filter == "$dead/#" && own.standing == Standing::Sure);
-        let hidden_if_dead = !(has_reader && self.rights().allow(USERS[0], &entry.topic));
         match claim.sink {
             Sink::Session(session) if outside.links_jammed && is_bridge(session) => true,
             Sink::Session(BRIDGE) => {
                 let (root, leaf) = entry.topic.split_once('/').expect("two levels");
                 let route =
                     self.site.routes.iter().find(|route| route.local == root).expect("it has a claim");
-                hidden_if_dead || !outside.far_rights.allow(BRIDGE_USER, &[route.remote, leaf].join("/"))
+                !outside.far_rights.allow(BRIDGE_USER, &[route.remote, leaf].join("/"))
             }
             Sink::Session(_) => false,
             Sink::Group(_) => {
@@ -83,7 +82,7 @@ impl Checker {
                 let is_jammed = outside.links_jammed && members.clone().any(|(number, _)| is_bridge(number));
                 let is_wanted =
                     members.any(|(_, member)| member.can_take(self.rights(), &entry.topic, entry.len));
-                is_jammed || hidden_if_dead || !is_wanted
+                is_jammed || !is_wanted
             }
         }
     }
@@ -97,7 +96,11 @@ impl Checker {
             Sink::Session(_) => false,
             Sink::Group(_) => self.site.groups_drop_oldest() || is_cramped,
         };
-        [entry.expires, drops_oldest, may_overflow, claim.sink == Sink::Session(BRIDGE)]
+        // The reader of dead letters may lack the right, or have found no memory for its subscription.
+        let mut subscriptions = self.sessions.iter().flat_map(|session| &session.subscriptions);
+        let has_reader = subscriptions.any(|own| own.filter == "$dead/#" && own.standing == Standing::Sure);
+        let may_lie_unread = !(is_clients || (has_reader && self.rights().allow(USERS[0], &entry.topic)));
+        [entry.expires, drops_oldest, may_overflow, claim.sink == Sink::Session(BRIDGE), may_lie_unread]
     }
 
     /// Fails while a handshake is unfinished, or a queue that could drain has not.
@@ -155,7 +158,7 @@ impl Checker {
 
 /// Debts that cannot all be excused, however the `supply` of each kind of excuse is shared out. By Hall's
 /// theorem there are such debts only if some set of kinds has fewer excuses than debts that plead no other.
-fn unexcused(pleas: &[Plea], supply: [u64; 4]) -> Option<Vec<usize>> {
+fn unexcused(pleas: &[Plea], supply: [u64; KINDS]) -> Option<Vec<usize>> {
     (0..1_u32 << supply.len()).find_map(|set| {
         let (inside, outside): (Vec<_>, Vec<_>) = (0..supply.len()).partition(|kind| set & (1 << kind) != 0);
         let rivals: Vec<_> =
@@ -170,10 +173,10 @@ mod tests {
 
     #[test]
     fn each_excuse_serves_one_debt_that_can_plead_it() {
-        let (bridge, group) = ([true, false, false, true], [true, false, false, false]);
-        assert_eq!(unexcused(&[bridge, group], [1, 0, 0, 1]), None);
-        assert_eq!(unexcused(&[bridge, group], [1, 5, 5, 0]), Some(vec![0, 1]));
-        assert_eq!(unexcused(&[bridge, group], [0, 0, 0, 2]), Some(vec![1]));
-        assert_eq!(unexcused(&[[false; 4]], [9; 4]), Some(vec![0]));
+        let (bridge, group) = ([true, false, false, true, false], [true, false, false, false, false]);
+        assert_eq!(unexcused(&[bridge, group], [1, 0, 0, 1, 0]), None);
+        assert_eq!(unexcused(&[bridge, group], [1, 5, 5, 0, 5]), Some(vec![0, 1]));
+        assert_eq!(unexcused(&[bridge, group], [0, 0, 0, 2, 0]), Some(vec![1]));
+        assert_eq!(unexcused(&[[false; 5]], [9; 5]), Some(vec![0]));
     }
 }

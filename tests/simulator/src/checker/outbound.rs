@@ -153,7 +153,8 @@ impl Checker {
         if !entry.is_ordinary() || entry.claim(cargo.sink).is_some_and(|claim| claim.debt == Debt::Paid) {
             return;
         }
-        let is_own = cargo.sink == Sink::Session(link.session);
+        // One that had expired may not have, if a crash takes the clock back.
+        let is_strict = cargo.sink == Sink::Session(link.session) && !entry.expires;
         let overtook = |other: &&Entry| {
             (other.source, other.qos) == (entry.source, entry.qos)
                 && other.first > entry.last
@@ -161,7 +162,7 @@ impl Checker {
                 && other.topic == entry.topic
                 && other.claim(cargo.sink).is_some_and(|claim| {
                     claim.sent_on == Some(link.number)
-                        || (is_own && claim.sent_on.is_some() && claim.debt == Debt::Paid)
+                        || (is_strict && claim.sent_on.is_some() && claim.debt == Debt::Paid)
                 })
         };
         let Some(other) = later.iter().find(overtook) else { return };

@@ -257,6 +257,8 @@ impl Checker {
                 self.marks.hit(Mark::FarSessionLostInQoS2);
                 flight.cargo.into_iter().for_each(|cargo| self.ledger.refund(cargo));
             }
+        } else if self.site.has_two_ways_up() {
+            session.received.values_mut().for_each(|received| received.in_doubt = true);
         }
     }
 
