@@ -101,14 +101,11 @@ impl Store {
         while let Some(((Subject::Runs, key), value)) = rows.next(&mut self.files)? {
             listed.extend(value.and_then(|value| Run::decode(&key, &value)));
         }
-        let mut lost = if has_missing { vec![0..=u64::MAX] } else { rows.lost_queues };
+        let lost = if has_missing { vec![0..=u64::MAX] } else { rows.lost_queues };
         if self.files.damaged.iter().any(|name| name.kind == Kind::Journal) {
             // Its changes to the index make sense only all together. Without them a new message is still
             // in a journal, and an old one is where it was, or is searched for if that file has gone.
             entries.retain(|entry| entry.subject != Subject::Runs);
-            let moved = listed.iter().filter(|(_, run)| !self.files.sizes.contains_key(&run.file));
-            lost.extend(moved.map(|(key, _)| key.queue..=key.queue));
-            lost.dedup();
         }
         if lost.is_empty() {
             for (key, run) in listed {
@@ -119,7 +116,7 @@ impl Store {
             self.salvage(listed, &lost)?;
         }
         entries.into_iter().for_each(|entry| self.change(entry.subject, &entry.changes));
-        Ok(())
+        self.find_moved_runs()
     }
 
     /// Finds runs whose file is missing or too short, without reading the others.

@@ -178,6 +178,15 @@ impl Run {
         self.unsettled.splice(touched, [before, after].into_iter().filter(|range| !range.is_empty()));
     }
 
+    /// This run with only those items unsettled that are so in the other too, if there are any.
+    pub fn shared_with(&self, other: &Self) -> Option<Self> {
+        let shared = self.unsettled.iter().flat_map(|own| {
+            let others = other.unsettled[other.touched(own)].iter();
+            others.map(|other| own.start.max(other.start)..own.end.min(other.end))
+        });
+        Some(Self { unsettled: shared.collect(), ..*self }).filter(|run| !run.unsettled.is_empty())
+    }
+
     /// From its first unsettled item to just after its last.
     pub fn span(&self) -> Range<u64> {
         let ends = self.unsettled.first().zip(self.unsettled.last());

@@ -3,6 +3,7 @@
 //! A spill file does not say what has been settled, so some of that comes back. What is left of the
 //! index keeps it to little.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::RangeInclusive;
 
@@ -14,6 +15,9 @@ use super::name::{Kind, Name};
 use super::queues::Queues;
 use super::run::{Run, RunKey};
 
+const REBUILT: &str = "Store: the index of queued messages is rebuilt from the spill files. Some that were \
+                       delivered or deleted may come again.";
+
 impl Store {
     /// Makes the index from the runs that are still `listed`, and all that is found of the `lost` queues.
     pub(super) fn salvage(
@@ -21,14 +25,9 @@ impl Store {
         listed: Vec<(RunKey, Run)>,
         lost: &[RangeInclusive<u64>],
     ) -> io::Result<()> {
-        let mut found = Vec::new();
-        for name in self.files.of(Kind::Spill).map(|(name, _)| name).collect::<Vec<_>>() {
-            found.extend(self.scan(name, lost)?);
-        }
+        let found = self.search(0, |queue| lost.iter().any(|range| range.contains(&queue)))?;
         if !found.is_empty() {
-            let line = "Store: the index of queued messages is rebuilt from the spill files. Some that \
-                        were delivered or deleted may come again.";
-            self.log(Level::Warning, line.into());
+            self.log(Level::Warning, REBUILT.into());
         }
         // The last copy of a position to be written is the one that counts. A listed run goes just after
         // what was found in its bytes, as it knows what is settled, and first if its file has gone.
@@ -40,8 +39,40 @@ impl Store {
         Ok(())
     }
 
-    /// The runs of these queues in a spill file, as if nothing had been settled.
-    fn scan(&mut self, name: Name, queues: &[RangeInclusive<u64>]) -> io::Result<Vec<(RunKey, Run)>> {
+    /// Looks in later files for the unsettled items of the runs whose file has gone. Only a journal may
+    /// have said where they moved, and the loss of a journal's end cannot be told from a power cut.
+    pub(super) fn find_moved_runs(&mut self) -> io::Result<()> {
+        let mut strays = BTreeMap::<u64, Vec<Run>>::new();
+        for (key, run) in self.queues.runs.iter().filter(|(_, run)| !self.files.sizes.contains_key(&run.file))
+        {
+            strays.entry(key.queue).or_default().push(run.clone());
+        }
+        let Some(oldest) = strays.values().flatten().map(|run| run.file.number).min() else { return Ok(()) };
+        let mut moved = Vec::new();
+        for (RunKey { queue, .. }, copy) in self.search(oldest, |queue| strays.contains_key(&queue))? {
+            let older = strays[&queue].iter().filter(|stray| stray.file < copy.file);
+            let shared = older.filter_map(|stray| copy.shared_with(stray));
+            moved.extend(shared.map(|run| (RunKey { queue, start: run.span().start }, run)));
+        }
+        if !moved.is_empty() {
+            self.log(Level::Warning, REBUILT.into());
+        }
+        moved.into_iter().for_each(|(key, run)| overlay(&mut self.queues, key, run));
+        Ok(())
+    }
+
+    /// The runs of some queues in the spill files after the one with this number, in the order written.
+    fn search(&mut self, after: u64, is_wanted: impl Fn(u64) -> bool) -> io::Result<Vec<(RunKey, Run)>> {
+        let names = self.files.of(Kind::Spill).map(|(name, _)| name).filter(|name| name.number > after);
+        let mut found = Vec::new();
+        for name in names.collect::<Vec<_>>() {
+            found.extend(self.scan(name, &is_wanted)?);
+        }
+        Ok(found)
+    }
+
+    /// The runs of some queues in a spill file, as if nothing had been settled.
+    fn scan(&mut self, name: Name, is_wanted: impl Fn(u64) -> bool) -> io::Result<Vec<(RunKey, Run)>> {
         let (mut reader, mut runs) = (self.files.read(name)?, Vec::<(RunKey, Run)>::new());
         while let (start, Some(piece)) = (reader.offset(), reader.next()?) {
             let place = start..reader.offset();
@@ -49,8 +80,9 @@ impl Store {
                 self.files.report_gap(name, &place);
                 continue;
             };
-            let is_wanted = |key: &RunKey| queues.iter().any(|range| range.contains(&key.queue));
-            if let Some((key, run)) = Run::of_frame(name, place, &body).filter(|(key, _)| is_wanted(key)) {
+            if let Some((key, run)) =
+                Run::of_frame(name, place, &body).filter(|(key, _)| is_wanted(key.queue))
+            {
                 let last = runs.last_mut().filter(|(last, _)| last.queue == key.queue);
                 if !last.is_some_and(|(_, last)| last.join(&run, self.options.run_bytes())) {
                     runs.push((key, run));

@@ -8,9 +8,10 @@ use hikyaku_core::{Action, Config, Input, Instant};
 use hikyaku_host::store::{Disk, SimDisk, Store};
 
 use crate::damage::disk_with;
-use crate::rig::{Lines, Rig, TINY, Workload, contents, load_all, push, seeds};
+use crate::rig::{Lines, Rig, TINY, Workload, contents, encode, load_all, push, seeds};
 
-/// Where the first frame after a file's header has its body.
+/// Where the first frame after a file's header begins, and where it has its body.
+const FIRST_FRAME: usize = 52;
 const FIRST_BODY: usize = 64;
 
 fn tables(files: &BTreeMap<String, Vec<u8>>) -> impl Iterator<Item = &String> {
@@ -82,15 +83,21 @@ fn runs_of_many_frames_are_found_again() {
 fn a_power_cut_during_the_repair_loses_nothing() {
     let rig = backlog();
     flip_first_row(&rig.disk);
+    assert_repair_keeps_messages(&rig);
+}
+
+/// Starts on a copy of its files, with a power cut at each operation in turn.
+fn assert_repair_keeps_messages(rig: &Rig) {
     for operations in 0.. {
         let disk = disk_with(&rig.disk.files());
         disk.cut_power_after(operations);
         drop(Store::open(disk.clone(), TINY, Lines::default().log()));
-        if !disk.is_off() {
-            break;
-        }
+        let has_finished = !disk.is_off();
         disk.cut_power();
         assert_keeps_messages(&open(&disk), &rig.model, &format!("after {operations}"));
+        if has_finished {
+            break;
+        }
     }
 }
 
@@ -153,6 +160,51 @@ fn a_journal_that_loses_where_a_run_has_moved_loses_no_message() {
     rig.cut_power();
     rig.lines.expect("is rebuilt from the spill files");
     rig.check();
+}
+
+/// A store whose last act was to sweep a run out of a file, which has gone.
+fn swept() -> Rig {
+    let mut rig = Rig::new(64_000);
+    rig.commit((0..3).map(|position| push(1, position, b"moved")));
+    rig.cut_power();
+    let (spill, mut bytes) = file(&rig, ".spill");
+    bytes[0] ^= 1;
+    rig.disk.put(&spill, bytes);
+    rig.cut_power();
+    rig.lines.expect(&format!("{spill} is set aside"));
+    rig
+}
+
+fn file(rig: &Rig, ending: &str) -> (String, Vec<u8>) {
+    rig.disk.files().into_iter().find(|(name, _)| name.ends_with(ending)).unwrap()
+}
+
+#[test]
+fn nor_does_one_that_loses_it_with_its_end() {
+    let harms: [fn(&mut Vec<u8>); 2] = [|bytes| bytes[FIRST_BODY] ^= 1, |bytes| bytes.truncate(FIRST_FRAME)];
+    for harm in harms {
+        let rig = swept();
+        let (name, mut bytes) = file(&rig, ".journal");
+        harm(&mut bytes);
+        rig.disk.put(&name, bytes);
+        assert_repair_keeps_messages(&rig);
+    }
+}
+
+#[test]
+fn the_search_for_a_run_that_has_moved_brings_back_nothing_settled() {
+    let mut rig = Rig::new(64_000);
+    for start in [0, 10] {
+        (start..start + 10).for_each(|position| rig.commit([push(1, position, &[position as u8; 100])]));
+        rig.cut_power();
+    }
+    rig.commit([Change::Settle { queue: 1, positions: 12..15 }]);
+    rig.disk.remove(&file(&rig, ".spill").0).unwrap();
+    rig.disk.sync().unwrap();
+    rig.model.apply(&encode([Change::Settle { queue: 1, positions: 0..10 }])).unwrap();
+    rig.cut_power();
+    rig.check();
+    rig.lines.expect("10 messages of queue 1 are lost");
 }
 
 #[test]
