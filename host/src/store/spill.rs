@@ -1,6 +1,5 @@
 //! Writing runs to spill files, and getting those files' room back.
 
-use std::collections::BTreeSet;
 use std::io;
 
 use hikyaku_core::store::{Change, ChangeWriter};
@@ -111,7 +110,7 @@ impl Store {
         Ok(())
     }
 
-    /// Retires the spill files that hold nothing unsettled, and picks those that are worth emptying.
+    /// Retires the spill files that hold nothing unsettled, and picks one that is worth emptying.
     pub(super) fn survey_spill_files(&mut self) {
         // Until the journal is synced, a power cut could bring back what has been settled or moved.
         if !self.journal.is_synced() || !std::mem::take(&mut self.queues.has_shrunk) {
@@ -130,9 +129,13 @@ impl Store {
         let is_wasteful = size > 2 * used + self.options.spill_file_bytes() + self.options.step_bytes();
         let is_chosen =
             |(name, size): &(Name, u64)| damaged.contains(name) || is_wasteful && *size > 2 * in_use[name];
-        let files: BTreeSet<_> = kept.into_iter().filter(is_chosen).map(|(name, _)| name).collect();
-        if self.upkeep.sweep.is_none() && !files.is_empty() {
-            self.upkeep.sweep = Some(Sweep { files, next_run: RunKey { queue: 0, start: 0 } });
+        // One at a time and the emptiest first, since no room comes back until a whole file is empty.
+        let emptiest =
+            kept.into_iter().filter(is_chosen).map(|(name, _)| name).min_by_key(|name| in_use[name]);
+        if let Some(file) = emptiest
+            && self.upkeep.sweep.as_ref().is_none_or(|sweep| sweep.file != file)
+        {
+            self.upkeep.sweep = Some(Sweep { file, next_run: RunKey { queue: 0, start: 0 } });
         }
         settled.into_iter().for_each(|(name, _)| self.files.retire(name));
     }
@@ -141,7 +144,7 @@ impl Store {
         const RUNS_SEARCHED: usize = 20_000;
         let Some(sweep) = &self.upkeep.sweep else { return Ok(false) };
         let mut runs = self.queues.runs.range(sweep.next_run..);
-        let chosen = runs.by_ref().take(RUNS_SEARCHED).filter(|(_, run)| sweep.files.contains(&run.file));
+        let chosen = runs.by_ref().take(RUNS_SEARCHED).filter(|(_, run)| run.file == sweep.file);
         let mut keys = chosen.map(|(&key, _)| key).collect::<Vec<_>>().into_iter();
         let unsearched = runs.next().map(|(&key, _)| key);
 
@@ -157,6 +160,8 @@ impl Store {
         if self.upkeep.sweep.is_none() {
             self.sync()?;
             self.queues.has_shrunk = true;
+            // By the next step there may be new batches, whose sync may be far off.
+            self.survey_spill_files();
         }
         Ok(true)
     }

@@ -2,9 +2,8 @@
 //!
 //! A checkpoint makes the old journals needless. It begins a new one, moves what is still unsettled
 //! into spill files, and writes the changed keys as a table. A merge joins tables. A sweep empties
-//! spill files that are mostly settled, or damaged.
+//! a spill file that is mostly settled, or damaged.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
@@ -47,7 +46,7 @@ struct Checkpoint {
 }
 
 pub struct Sweep {
-    pub files: BTreeSet<Name>,
+    pub file: Name,
     /// How far through the index it is.
     pub next_run: RunKey,
 }
@@ -78,10 +77,19 @@ impl Store {
         // Deleting comes first: on a full disk it is what lets the rest go on.
         self.survey_spill_files();
         let collected = self.files.collect()?;
-        let worked = (|| Ok((self.step_checkpoint()? || self.step_sweep()?) | self.step_merge()?))();
+        let worked = (|| Ok(self.step_checkpoint_or_sweep()? | self.step_merge()?))();
         match worked {
             Err(error) if collected && is_full(&error) => Ok(true),
             worked => Ok(collected | worked?),
+        }
+    }
+
+    fn step_checkpoint_or_sweep(&mut self) -> io::Result<bool> {
+        match self.step_checkpoint() {
+            Ok(false) => self.step_sweep(),
+            // A sweep may fit where the checkpoint does not, and then frees the room for it.
+            Err(error) if is_full(&error) && self.step_sweep()? => Ok(true),
+            outcome => outcome,
         }
     }
 

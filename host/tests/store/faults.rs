@@ -140,3 +140,42 @@ fn a_folder_is_private_and_has_one_user_at_a_time() {
         assert_eq!(std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o777, mode);
     }
 }
+
+/// Looks at the store's health and lets it work, as its thread does for this many seconds.
+fn idle(rig: &mut Rig, seconds: u32) {
+    for _ in 0..seconds {
+        rig.store.health();
+        rig.settle_down();
+    }
+}
+
+#[test]
+fn a_sweep_frees_a_full_disk_however_the_queues_are_interleaved() {
+    let mut rig = Rig::new(64_000);
+    for round in 0..100 {
+        rig.commit((1..=20).map(|queue| push(queue, round, &[1; 600])));
+        (0..40).for_each(|index| rig.commit([push(99, round * 40 + index, &[index as u8; 700])]));
+    }
+    rig.disk.set_capacity(rig.disk.usage().held);
+    rig.commit([Change::Clear { queue: 99 }]);
+    idle(&mut rig, 3);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
+fn a_checkpoint_that_has_no_room_lets_a_sweep_make_some() {
+    let mut rig = Rig::new(64_000);
+    let mut count = fill(&mut rig);
+    while rig.lines.find("cannot tidy").is_none() {
+        rig.commit([push(1, count, &[count as u8; 700])]);
+        count += 1;
+    }
+    rig.disk.set_capacity(rig.disk.usage().held + 4_000);
+    rig.commit((0..10).map(|part| Change::Settle { queue: 1, positions: part * 100 + 1..part * 100 + 100 }));
+    idle(&mut rig, 3);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
