@@ -127,7 +127,9 @@ impl Store {
 
     fn persist(&mut self, how: fn(&mut Journal, &mut Files) -> io::Result<()>) -> io::Result<u64> {
         let mut outcome = how(&mut self.journal, &mut self.files);
-        while outcome.as_ref().is_err_and(is_full) && self.reserve.release(&*self.files.disk) {
+        while outcome.as_ref().is_err_and(is_full)
+            && (self.give_up_merge() || self.reserve.release(&*self.files.disk))
+        {
             outcome = how(&mut self.journal, &mut self.files);
         }
         if let (Err(error), false) = (&outcome, self.journal_fails) {

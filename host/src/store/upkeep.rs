@@ -19,8 +19,10 @@ use super::table::{Draft, Merge, Row};
 #[derive(Default)]
 pub struct Upkeep {
     checkpoint: Option<Checkpoint>,
-    /// The table that is being made, and those that it will replace.
-    merge: Option<(Draft, Vec<Name>)>,
+    /// The table that a merge is making.
+    merge: Option<(Draft, Attempt)>,
+    /// The last merge that ran out of room, for as long as it holds others back.
+    unfit: Option<Attempt>,
     /// Asks for all the tables to be merged, whatever their sizes.
     pub merge_all: bool,
     pub sweep: Option<Sweep>,
@@ -45,6 +47,18 @@ struct Checkpoint {
     steps: u64,
 }
 
+/// A merge. Only trying shows whether it fits: its inputs may be mostly stale, and a quota cannot be seen.
+struct Attempt {
+    /// The tables that it replaces.
+    inputs: Vec<Name>,
+    /// Their size.
+    bytes: u64,
+    /// The disk's free bytes when it began.
+    free: u64,
+    /// Whether it answers [`Upkeep::merge_all`].
+    was_asked: bool,
+}
+
 pub struct Sweep {
     pub file: Name,
     /// How far through the index it is.
@@ -55,6 +69,12 @@ impl Upkeep {
     /// Changes that are older than the current epoch, but in no table yet.
     pub fn unwritten_rows(&self) -> Vec<Arc<[Row]>> {
         self.checkpoint.as_ref().map_or_else(Vec::new, |checkpoint| checkpoint.rows.clone())
+    }
+
+    /// Notes that a merge had no room. That is no failure: the store is whole without it.
+    fn back_off(&mut self, attempt: Attempt) {
+        self.merge_all |= attempt.was_asked;
+        self.unfit = Some(attempt);
     }
 }
 
@@ -79,7 +99,7 @@ impl Store {
         let collected = self.files.collect()?;
         let worked = (|| Ok(self.step_checkpoint_or_sweep()? | self.step_merge()?))();
         match worked {
-            Err(error) if collected && is_full(&error) => Ok(true),
+            Err(error) if is_full(&error) && (self.give_up_merge() || collected) => Ok(true),
             worked => Ok(collected | worked?),
         }
     }
@@ -194,14 +214,47 @@ impl Store {
     }
 
     fn step_merge(&mut self) -> io::Result<bool> {
-        let Some((table, inputs)) = self.upkeep.merge.take() else { return self.begin_merge() };
-        match table.advance(&mut self.files, self.options.step_bytes())? {
+        if self.upkeep.merge.is_some() && !self.has_margin(self.files.disk.free_bytes()?) {
+            return Ok(self.give_up_merge());
+        }
+        let Some((table, attempt)) = self.upkeep.merge.take() else { return self.begin_merge() };
+        match table.advance(&mut self.files, self.options.step_bytes()) {
             // The next merge knows of the damage from its start.
-            Some(table) if table.is_spoilt() => table.abandon(&self.files),
-            Some(table) => self.upkeep.merge = Some((table, inputs)),
-            None => inputs.into_iter().for_each(|name| self.files.retire(name)),
+            Ok(Some(table)) if table.is_spoilt() => table.abandon(&self.files),
+            Ok(Some(table)) => self.upkeep.merge = Some((table, attempt)),
+            Ok(None) => attempt.inputs.into_iter().for_each(|name| self.files.retire(name)),
+            Err(error) if is_full(&error) => self.upkeep.back_off(attempt),
+            Err(error) => return Err(error),
         }
         Ok(true)
+    }
+
+    /// Whether a merge may take more room. It leaves enough for a checkpoint.
+    fn has_margin(&self, free: u64) -> bool {
+        free >= self.options.journal_bytes
+    }
+
+    /// Frees the room that a merge has taken, if one is under way. All other work needs it more.
+    pub(super) fn give_up_merge(&mut self) -> bool {
+        let Some((table, attempt)) = self.upkeep.merge.take() else { return false };
+        table.abandon(&self.files);
+        self.upkeep.back_off(attempt);
+        true
+    }
+
+    /// The most that a merge's inputs may be. After one has not fitted, only far smaller ones are tried
+    /// until there is more room, or as much has been stored as another failure could waste.
+    fn merge_limit(&mut self) -> io::Result<u64> {
+        let Some(unfit) = &self.upkeep.unfit else { return Ok(u64::MAX) };
+        let checkpoints =
+            self.files.last_number(Kind::Table) - unfit.inputs.last().map_or(0, |name| name.number);
+        let has_more_room =
+            self.files.disk.free_bytes()? > unfit.free.saturating_add(self.options.journal_bytes);
+        if has_more_room || checkpoints > unfit.bytes / self.options.journal_bytes {
+            self.upkeep.unfit = None;
+            return Ok(u64::MAX);
+        }
+        Ok(unfit.bytes / 2)
     }
 
     /// A table is rewritten only once those after it have together outgrown it. So there are few tables,
@@ -209,13 +262,21 @@ impl Store {
     fn begin_merge(&mut self) -> io::Result<bool> {
         const FEWEST: usize = 4;
         let (tables, sizes): (Vec<_>, Vec<_>) = self.files.of(Kind::Table).unzip();
-        let all = self.upkeep.merge_all || tables.iter().any(|name| self.files.damaged.contains(name));
-        let is_outgrown = |&index: &usize| sizes[index] <= sizes[index + 1..].iter().sum();
-        let outgrown = (0..(tables.len() + 1).saturating_sub(FEWEST)).find(is_outgrown);
+        let (limit, bytes_from) = (self.merge_limit()?, |index: usize| sizes[index..].iter().sum::<u64>());
+        let has_damage = |tables: &[Name]| tables.iter().any(|name| self.files.damaged.contains(name));
+        let all = (self.upkeep.merge_all || has_damage(&tables)) && bytes_from(0) <= limit;
+        // Only a merge of all can make good a damaged or missing table.
+        let is_sound = |tables: &[Name]| {
+            !has_damage(tables) && tables.is_sorted_by(|one, next| one.number + 1 == next.first)
+        };
+        let outgrown = (0..(tables.len() + 1).saturating_sub(FEWEST)).find(|&index| {
+            sizes[index] <= bytes_from(index + 1) && bytes_from(index) <= limit && is_sound(&tables[index..])
+        });
         let (Some(oldest), Some(newest)) = (all.then_some(0).or(outgrown), tables.last()) else {
             return Ok(false);
         };
-        if self.files.disk.free_bytes()? < sizes[oldest..].iter().sum::<u64>() + self.options.journal_bytes {
+        let free = self.files.disk.free_bytes()?;
+        if !self.has_margin(free) {
             return Ok(false);
         }
         let mut rows = Merge::new(&mut self.files, &tables[oldest..], &[])?;
@@ -226,8 +287,10 @@ impl Store {
             rows.replace_index(&mut self.files, self.queues.rows().collect())?;
         }
         let first = if oldest == 0 { 1 } else { tables[oldest].first };
-        self.upkeep.merge = Some((self.draft(first, newest.number, rows)?, tables[oldest..].into()));
-        self.upkeep.merge_all = false;
+        let table = self.draft(first, newest.number, rows)?;
+        let was_asked = all && std::mem::take(&mut self.upkeep.merge_all);
+        let attempt = Attempt { inputs: tables[oldest..].into(), bytes: bytes_from(oldest), free, was_asked };
+        self.upkeep.merge = Some((table, attempt));
         Ok(true)
     }
 }

@@ -1,7 +1,9 @@
 //! A disk that fails or fills up.
 
+use std::ops::Range;
+
 use hikyaku_core::store::Change;
-use hikyaku_host::store::{Disk, Error, Fault, Folder, Store};
+use hikyaku_host::store::{Disk, Error, Fault, Folder, SimDisk, Store};
 
 use crate::rig::{Lines, Rig, TINY, load_all, push};
 
@@ -175,6 +177,61 @@ fn a_checkpoint_that_has_no_room_lets_a_sweep_make_some() {
     rig.disk.set_capacity(rig.disk.usage().held + 4_000);
     rig.commit((0..10).map(|part| Change::Settle { queue: 1, positions: part * 100 + 1..part * 100 + 100 }));
     idle(&mut rig, 3);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
+
+/// Replaces 500 values of 1,000 bytes in turn. The store must stay writable.
+fn overwrite(rig: &mut Rig, turns: Range<u32>) {
+    for turn in turns {
+        rig.commit([Change::Put { key: &(turn % 500).to_le_bytes(), value: &[turn as u8; 1_000] }]);
+        assert!(rig.store.health().writable, "at turn {turn}: {:?}", rig.lines.all());
+    }
+}
+
+#[test]
+fn a_merge_needs_room_only_for_the_rows_that_it_keeps() {
+    let mut rig = Rig::new(32_000);
+    rig.disk.set_capacity(1_800_000);
+    overwrite(&mut rig, 0..4_000);
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
+fn a_merge_that_does_not_fit_blocks_nothing_and_waits_for_room() {
+    for limit in [SimDisk::set_quota, SimDisk::set_capacity] {
+        let mut rig = Rig::new(32_000);
+        limit(&rig.disk, 1_400_000);
+        overwrite(&mut rig, 0..1_150);
+        assert!(rig.disk.usage().held > 1_200_000, "the merge has fitted");
+        assert!(rig.sizes(".table").len() < 10, "smaller merges go on");
+        let before = rig.disk.usage();
+        idle(&mut rig, 5);
+        assert_eq!(rig.disk.usage(), before);
+
+        limit(&rig.disk, 3_000_000);
+        overwrite(&mut rig, 1_150..5_000);
+        rig.cut_power();
+        rig.check();
+    }
+}
+
+#[test]
+fn a_merge_gives_its_room_to_the_journal() {
+    let mut rig = Rig::new(32_000);
+    overwrite(&mut rig, 0..500);
+    for turn in 0u32.. {
+        rig.apply([Change::Put { key: &(turn % 500).to_le_bytes(), value: &[2; 1_000] }]);
+        rig.store.sync().unwrap();
+        rig.store.step();
+        if rig.sizes(".table.new").iter().any(|&size| size > 200_000) {
+            break;
+        }
+    }
+    rig.disk.set_quota(rig.disk.usage().held);
+    rig.commit([push(1, 0, &[7; 70_000])]);
     assert!(rig.store.health().writable);
     rig.cut_power();
     rig.check();
