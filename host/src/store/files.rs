@@ -87,6 +87,11 @@ impl Files {
         self.retired.extend(self.sizes.remove(&name).map(|_| name));
     }
 
+    /// Whether there is a file to [collect](Self::collect).
+    pub fn has_retired(&self) -> bool {
+        !self.retired.is_empty()
+    }
+
     /// Deletes or sets aside one retired file, and says whether there was one.
     pub fn collect(&mut self) -> io::Result<bool> {
         let Some(&name) = self.retired.last() else { return Ok(false) };

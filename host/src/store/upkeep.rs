@@ -99,7 +99,8 @@ impl Store {
         let collected = self.files.collect()?;
         let worked = (|| Ok(self.step_checkpoint_or_sweep()? | self.step_merge()?))();
         match worked {
-            Err(error) if is_full(&error) && (self.give_up_merge() || collected) => Ok(true),
+            // Not for what was just deleted: that may be the file that the last such failure left.
+            Err(error) if is_full(&error) && (self.give_up_merge() || self.files.has_retired()) => Ok(true),
             worked => Ok(collected | worked?),
         }
     }

@@ -236,3 +236,20 @@ fn a_merge_gives_its_room_to_the_journal() {
     rig.cut_power();
     rig.check();
 }
+
+#[test]
+fn a_checkpoint_that_exceeds_a_quota_pauses() {
+    let mut rig = Rig::new(64_000);
+    rig.apply([push(1, 0, &[7; 70_000])]);
+    rig.store.sync().unwrap();
+    rig.disk.set_quota(rig.disk.usage().held + 1_000);
+    for _ in 0..3 {
+        assert!((0..20).any(|_| !rig.store.step()), "it tries again without a pause");
+        assert!(!rig.store.health().writable);
+    }
+    rig.disk.set_quota(u64::MAX);
+    idle(&mut rig, 1);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
