@@ -55,7 +55,7 @@ impl Store {
         Ok(store)
     }
 
-    /// The tables and then the journals must cover every number from 1.
+    /// The tables and then the journals must cover every number from 1, and end with a journal.
     fn report_missing_files(&mut self) -> bool {
         let mut expected = 1;
         for (name, _) in self.files.of(Kind::Table).chain(self.files.of(Kind::Journal)) {
@@ -67,6 +67,13 @@ impl Store {
                 self.upkeep.merge_all = true;
             }
             expected = name.number + 1;
+        }
+        // A table or a spill file is begun only once a journal that no table covers is safe.
+        if self.files.newest(Kind::Journal).is_none() && !self.files.sizes.is_empty() {
+            self.log(Level::Error, "Store: the newest journal is missing, and its records are lost.".into());
+            // Its number is left out, so that the gap shows until a checkpoint has covered it.
+            self.journal = Journal::after(&mut self.files, expected, 0, self.journal.stamp);
+            self.upkeep.merge_all = true;
         }
         self.upkeep.merge_all
     }
@@ -143,6 +150,8 @@ impl Store {
         // After a kill the last journal may be only in the system's cache, and the next will vouch for it.
         if let Some(last) = self.files.newest(Kind::Journal) {
             self.files.disk.reopen(&last.to_string())?.sync()?;
+        }
+        if !self.files.sizes.is_empty() {
             // So may a new name, which the files that are about to be deleted depend on.
             self.files.disk.sync()?;
             self.begin_checkpoint();

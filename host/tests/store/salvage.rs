@@ -231,3 +231,23 @@ fn the_number_of_a_queue_that_could_come_back_goes_to_nobody_else() {
     assert_eq!(numbers.min(), Some(10));
     assert!(broker.status().groups.iter().all(|group| group.name != "$lost"));
 }
+
+#[test]
+fn a_missing_newest_journal_is_noticed() {
+    for endings in [&[".journal"][..], &[".journal", ".table"]] {
+        let mut rig = swept();
+        for name in rig.disk.files().keys().filter(|name| endings.iter().any(|end| name.ends_with(end))) {
+            rig.disk.remove(name).unwrap();
+        }
+        rig.disk.sync().unwrap();
+        assert_repair_keeps_messages(&rig);
+        rig.cut_power();
+        rig.lines.expect("is missing");
+        rig.lines.expect("is rebuilt from the spill files");
+        rig.commit([push(1, 3, b"later")]);
+        rig.lines = Lines::default();
+        rig.cut_power();
+        rig.check();
+        assert_eq!(rig.lines.all(), [""; 0], "the repair lasts");
+    }
+}
