@@ -53,6 +53,16 @@ impl Files {
         Reader::open(&*self.disk, name)
     }
 
+    /// Whether this error means that a file no longer exists. It is not found either while the whole
+    /// folder is away, renamed or unmounted, and then nothing is lost yet.
+    pub fn has_gone(&self, name: Name, error: &io::Error) -> bool {
+        let is_only_this = |listed: Vec<String>| {
+            let names: Vec<_> = listed.iter().filter_map(|name| Name::parse(name)).collect();
+            !names.contains(&name) && names.iter().any(|other| self.sizes.contains_key(other))
+        };
+        error.kind() == io::ErrorKind::NotFound && self.disk.list().is_ok_and(is_only_this)
+    }
+
     /// Makes a file with its first frames. Under its real name it has all of them, safely, or is not there.
     pub fn create(
         &mut self,
@@ -106,7 +116,7 @@ impl Files {
         } else {
             self.disk.remove(&name.to_string())
         };
-        outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+        outcome.or_else(|error| if self.has_gone(name, &error) { Ok(()) } else { Err(error) })?;
         self.damaged.remove(&name);
         self.retired.pop();
         Ok(true)

@@ -127,7 +127,7 @@ impl Run {
     pub fn read(&self, files: &mut Files, queue: u64) -> io::Result<Vec<Slot>> {
         let mut slots = Vec::<Slot>::new();
         let mut reader = match files.read(self.file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(slots),
+            Err(error) if files.has_gone(self.file, &error) => return Ok(slots),
             reader => reader?,
         };
         reader.select(self.offset..self.end());

@@ -5,7 +5,7 @@ use std::ops::Range;
 use hikyaku_core::store::Change;
 use hikyaku_host::store::{Disk, Error, Fault, Folder, SimDisk, Store};
 
-use crate::rig::{Lines, Rig, TINY, load_all, push};
+use crate::rig::{Lines, Rig, TINY, batch, encode, load_all, push};
 
 #[test]
 fn a_failed_write_or_sync_confirms_nothing_and_is_done_again_in_a_new_file() {
@@ -252,4 +252,32 @@ fn a_checkpoint_that_exceeds_a_quota_pauses() {
     assert!(rig.store.health().writable);
     rig.cut_power();
     rig.check();
+}
+
+#[cfg(unix)]
+#[test]
+fn a_folder_that_is_away_for_a_while_loses_nothing() {
+    for leaves_mount_point in [false, true] {
+        let (parent, lines) = (tempfile::tempdir().unwrap(), Lines::default());
+        let (path, away) = (parent.path().join("store"), parent.path().join("away"));
+        let open = || Store::open(Folder::lock(&path).unwrap(), TINY, lines.log()).unwrap();
+        let mut store = open();
+        let changes = encode((0..50).map(|position| push(1, position, &[7; 100])));
+        store.apply(batch(1, changes), std::time::SystemTime::UNIX_EPOCH);
+        store.close().unwrap();
+
+        let mut store = open();
+        while store.step() {}
+        std::fs::rename(&path, &away).unwrap();
+        if leaves_mount_point {
+            std::fs::create_dir(&path).unwrap();
+        }
+        assert!(store.load(&load_all(1)).is_err());
+        while store.step() {}
+        std::fs::rename(&away, &path).unwrap();
+        assert_eq!(store.load(&load_all(1)).unwrap().items.len(), 50);
+        store.close().unwrap();
+        assert_eq!(open().load(&load_all(1)).unwrap().items.len(), 50);
+        assert_eq!(lines.all(), [""; 0]);
+    }
 }
