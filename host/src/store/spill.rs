@@ -13,22 +13,26 @@ use super::upkeep::Sweep;
 /// The runs that one step is to write, each with its queue.
 struct Plan {
     runs: Vec<(u64, Vec<Slot>)>,
+    /// About how many bytes they take.
     bytes: u64,
-    /// What is left of the step's allowance.
-    left: u64,
+    /// The length of the runs that were read for them. An item keeps the bytes around it in memory.
+    read: u64,
+    step_bytes: u64,
 }
 
 impl Plan {
     fn new(step_bytes: u64) -> Self {
-        Self { runs: Vec::new(), bytes: 0, left: step_bytes.max(1) }
+        Self { runs: Vec::new(), bytes: 0, read: 0, step_bytes: step_bytes.max(1) }
+    }
+
+    fn has_room(&self) -> bool {
+        self.bytes.max(self.read) < self.step_bytes
     }
 
     fn add(&mut self, queue: u64, slots: Vec<Slot>) {
         /// What a run takes in the index, and in time, however small it is.
         const RUN_COST: u64 = 128;
-        let bytes = weight(&slots) + RUN_COST;
-        self.bytes += bytes;
-        self.left = self.left.saturating_sub(bytes);
+        self.bytes += weight(&slots) + RUN_COST;
         self.runs.extend((!slots.is_empty()).then_some((queue, slots)));
     }
 }
@@ -43,7 +47,7 @@ impl Store {
     pub(super) fn spill_old_items(&mut self, from: u64) -> io::Result<Option<u64>> {
         let mut plan = Plan::new(self.options.step_bytes());
         let (mut next, mut planned) = (Some(from), 0);
-        while plan.left > 0
+        while plan.has_room()
             && let Some(from) = next
         {
             let Some((&queue, slots)) = self.queues.recent.range(from..).next() else {
@@ -63,7 +67,8 @@ impl Store {
             }
             let is_first = planned == 0;
             (next, planned) = (Some(queue), planned + slots.len());
-            plan.add(queue, if is_first { self.with_small_runs(queue, slots)? } else { slots });
+            let slots = if is_first { self.with_small_runs(&mut plan, queue, slots)? } else { slots };
+            plan.add(queue, slots);
         }
         self.write_runs(plan)?;
         Ok(next)
@@ -71,17 +76,31 @@ impl Store {
 
     /// Puts before these items those of the small runs at their queue's end. Otherwise a slow queue
     /// would gain a run at every checkpoint, and the index would grow with its every message.
-    fn with_small_runs(&mut self, queue: u64, mut slots: Vec<Slot>) -> io::Result<Vec<Slot>> {
+    fn with_small_runs(
+        &mut self,
+        plan: &mut Plan,
+        queue: u64,
+        mut slots: Vec<Slot>,
+    ) -> io::Result<Vec<Slot>> {
         let mut bytes = weight(&slots);
         let small = self.queues.runs_of(queue).rev().take_while(|(_, run)| {
             let is_small = run.weight() <= (2 * bytes).min(self.options.run_bytes() / 4);
             bytes += run.weight();
             is_small
         });
-        for key in small.map(|(key, _)| key).collect::<Vec<_>>() {
-            slots.splice(..0, self.queues.read(&mut self.files, key)?);
+        let mut keys = small.map(|(key, _)| key).collect::<Vec<_>>().into_iter();
+        while plan.has_room()
+            && let Some(key) = keys.next()
+        {
+            slots.splice(..0, self.read_for(plan, key)?);
         }
         Ok(slots)
+    }
+
+    /// A run is read whole, however little of it is unsettled.
+    fn read_for(&mut self, plan: &mut Plan, key: RunKey) -> io::Result<Vec<Slot>> {
+        plan.read += self.queues.runs.get(&key).map_or(0, |run| run.end() - run.offset);
+        self.queues.read(&mut self.files, key)
     }
 
     /// The runs are safe before the journal or the index hears of them, so a failure changes nothing.
@@ -149,10 +168,11 @@ impl Store {
         let unsearched = runs.next().map(|(&key, _)| key);
 
         let mut plan = Plan::new(self.options.step_bytes());
-        while plan.left > 0
+        while plan.has_room()
             && let Some(key) = keys.next()
         {
-            plan.add(key.queue, self.queues.read(&mut self.files, key)?);
+            let slots = self.read_for(&mut plan, key)?;
+            plan.add(key.queue, slots);
         }
         self.write_runs(plan)?;
         let next = self.upkeep.sweep.take().zip(keys.next().or(unsearched));

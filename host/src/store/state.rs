@@ -39,7 +39,7 @@ impl Options {
         self.journal_bytes / 32
     }
 
-    /// What one piece of background work writes.
+    /// What one piece of background work reads or writes.
     pub(super) fn step_bytes(self) -> u64 {
         self.journal_bytes / 8
     }

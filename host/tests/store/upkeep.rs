@@ -136,3 +136,46 @@ fn a_checkpoint_keeps_pace_with_batches_larger_than_its_steps() {
         assert!(total(rig.sizes(".journal")) < 2 * JOURNAL);
     }
 }
+
+/// Does all the work, and returns the most that one step has read.
+fn most_read(rig: &mut Rig) -> u64 {
+    rig.store.sync().unwrap();
+    let step = || {
+        let before = rig.disk.usage().read;
+        rig.store.step().then(|| rig.disk.usage().read - before)
+    };
+    std::iter::from_fn(step).max().unwrap()
+}
+
+#[test]
+fn no_step_of_a_sweep_reads_much_however_little_is_unsettled() {
+    let mut rig = Rig::new(JOURNAL * 10);
+    for start in (0..200_000).step_by(400) {
+        let messages = [[1; 20], [2; 20]];
+        rig.commit((start..start + 400).map(|position| push(1, position, &messages[position as usize % 2])));
+    }
+    rig.apply((0..500).map(|part| Change::Settle { queue: 1, positions: part * 400 + 1..part * 400 + 400 }));
+    let read = most_read(&mut rig);
+    assert!((1..JOURNAL * 10).contains(&read), "{read} bytes");
+    rig.check();
+}
+
+#[test]
+fn nor_does_one_of_a_checkpoint() {
+    // As the small runs at the end of one queue, and of many.
+    for queues in [1, 60] {
+        let (mut rig, messages) = (Rig::new(JOURNAL * 10), [[1; 90], [2; 90]]);
+        let parts = (0..60).map(|part| (part % queues, part * 100));
+        for (queue, start) in parts.clone() {
+            rig.commit((start..start + 100).map(|at| push(queue, at, &messages[at as usize % 2])));
+        }
+        rig.cut_power();
+        rig.apply(parts.map(|(queue, start)| Change::Settle { queue, positions: start + 1..start + 100 }));
+        rig.apply((0..queues).map(|queue| push(queue, 6_000, &[3; 90])));
+        rig.apply([push(99, 0, &[0; JOURNAL as usize * 10]), Change::Clear { queue: 99 }]);
+        let read = most_read(&mut rig);
+        assert!(read < JOURNAL * 5, "{read} bytes");
+        rig.cut_power();
+        rig.check();
+    }
+}
