@@ -127,7 +127,7 @@ impl Run {
     pub fn read(&self, files: &mut Files, queue: u64) -> io::Result<Vec<Slot>> {
         let mut slots = Vec::<Slot>::new();
         let mut reader = match files.read(self.file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(slots),
+            Err(error) if files.has_gone(self.file, &error) => return Ok(slots),
             reader => reader?,
         };
         reader.select(self.offset..self.end());
@@ -176,6 +176,15 @@ impl Run {
         let before = self.unsettled[touched.start].start..positions.start;
         let after = positions.end..self.unsettled[touched.end - 1].end;
         self.unsettled.splice(touched, [before, after].into_iter().filter(|range| !range.is_empty()));
+    }
+
+    /// This run with only those items unsettled that are so in the other too, if there are any.
+    pub fn shared_with(&self, other: &Self) -> Option<Self> {
+        let shared = self.unsettled.iter().flat_map(|own| {
+            let others = other.unsettled[other.touched(own)].iter();
+            others.map(|other| own.start.max(other.start)..own.end.min(other.end))
+        });
+        Some(Self { unsettled: shared.collect(), ..*self }).filter(|run| !run.unsettled.is_empty())
     }
 
     /// From its first unsettled item to just after its last.

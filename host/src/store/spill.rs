@@ -1,6 +1,5 @@
 //! Writing runs to spill files, and getting those files' room back.
 
-use std::collections::BTreeSet;
 use std::io;
 
 use hikyaku_core::store::{Change, ChangeWriter};
@@ -14,22 +13,26 @@ use super::upkeep::Sweep;
 /// The runs that one step is to write, each with its queue.
 struct Plan {
     runs: Vec<(u64, Vec<Slot>)>,
+    /// About how many bytes they take.
     bytes: u64,
-    /// What is left of the step's allowance.
-    left: u64,
+    /// The length of the runs that were read for them. An item keeps the bytes around it in memory.
+    read: u64,
+    step_bytes: u64,
 }
 
 impl Plan {
     fn new(step_bytes: u64) -> Self {
-        Self { runs: Vec::new(), bytes: 0, left: step_bytes.max(1) }
+        Self { runs: Vec::new(), bytes: 0, read: 0, step_bytes: step_bytes.max(1) }
+    }
+
+    fn has_room(&self) -> bool {
+        self.bytes.max(self.read) < self.step_bytes
     }
 
     fn add(&mut self, queue: u64, slots: Vec<Slot>) {
         /// What a run takes in the index, and in time, however small it is.
         const RUN_COST: u64 = 128;
-        let bytes = weight(&slots) + RUN_COST;
-        self.bytes += bytes;
-        self.left = self.left.saturating_sub(bytes);
+        self.bytes += weight(&slots) + RUN_COST;
         self.runs.extend((!slots.is_empty()).then_some((queue, slots)));
     }
 }
@@ -44,7 +47,7 @@ impl Store {
     pub(super) fn spill_old_items(&mut self, from: u64) -> io::Result<Option<u64>> {
         let mut plan = Plan::new(self.options.step_bytes());
         let (mut next, mut planned) = (Some(from), 0);
-        while plan.left > 0
+        while plan.has_room()
             && let Some(from) = next
         {
             let Some((&queue, slots)) = self.queues.recent.range(from..).next() else {
@@ -64,7 +67,8 @@ impl Store {
             }
             let is_first = planned == 0;
             (next, planned) = (Some(queue), planned + slots.len());
-            plan.add(queue, if is_first { self.with_small_runs(queue, slots)? } else { slots });
+            let slots = if is_first { self.with_small_runs(&mut plan, queue, slots)? } else { slots };
+            plan.add(queue, slots);
         }
         self.write_runs(plan)?;
         Ok(next)
@@ -72,17 +76,31 @@ impl Store {
 
     /// Puts before these items those of the small runs at their queue's end. Otherwise a slow queue
     /// would gain a run at every checkpoint, and the index would grow with its every message.
-    fn with_small_runs(&mut self, queue: u64, mut slots: Vec<Slot>) -> io::Result<Vec<Slot>> {
+    fn with_small_runs(
+        &mut self,
+        plan: &mut Plan,
+        queue: u64,
+        mut slots: Vec<Slot>,
+    ) -> io::Result<Vec<Slot>> {
         let mut bytes = weight(&slots);
         let small = self.queues.runs_of(queue).rev().take_while(|(_, run)| {
             let is_small = run.weight() <= (2 * bytes).min(self.options.run_bytes() / 4);
             bytes += run.weight();
             is_small
         });
-        for key in small.map(|(key, _)| key).collect::<Vec<_>>() {
-            slots.splice(..0, self.queues.read(&mut self.files, key)?);
+        let mut keys = small.map(|(key, _)| key).collect::<Vec<_>>().into_iter();
+        while plan.has_room()
+            && let Some(key) = keys.next()
+        {
+            slots.splice(..0, self.read_for(plan, key)?);
         }
         Ok(slots)
+    }
+
+    /// A run is read whole, however little of it is unsettled.
+    fn read_for(&mut self, plan: &mut Plan, key: RunKey) -> io::Result<Vec<Slot>> {
+        plan.read += self.queues.runs.get(&key).map_or(0, |run| run.end() - run.offset);
+        self.queues.read(&mut self.files, key)
     }
 
     /// The runs are safe before the journal or the index hears of them, so a failure changes nothing.
@@ -111,7 +129,7 @@ impl Store {
         Ok(())
     }
 
-    /// Retires the spill files that hold nothing unsettled, and picks those that are worth emptying.
+    /// Retires the spill files that hold nothing unsettled, and picks one that is worth emptying.
     pub(super) fn survey_spill_files(&mut self) {
         // Until the journal is synced, a power cut could bring back what has been settled or moved.
         if !self.journal.is_synced() || !std::mem::take(&mut self.queues.has_shrunk) {
@@ -130,9 +148,13 @@ impl Store {
         let is_wasteful = size > 2 * used + self.options.spill_file_bytes() + self.options.step_bytes();
         let is_chosen =
             |(name, size): &(Name, u64)| damaged.contains(name) || is_wasteful && *size > 2 * in_use[name];
-        let files: BTreeSet<_> = kept.into_iter().filter(is_chosen).map(|(name, _)| name).collect();
-        if self.upkeep.sweep.is_none() && !files.is_empty() {
-            self.upkeep.sweep = Some(Sweep { files, next_run: RunKey { queue: 0, start: 0 } });
+        // One at a time and the emptiest first, since no room comes back until a whole file is empty.
+        let emptiest =
+            kept.into_iter().filter(is_chosen).map(|(name, _)| name).min_by_key(|name| in_use[name]);
+        if let Some(file) = emptiest
+            && self.upkeep.sweep.as_ref().is_none_or(|sweep| sweep.file != file)
+        {
+            self.upkeep.sweep = Some(Sweep { file, next_run: RunKey { queue: 0, start: 0 } });
         }
         settled.into_iter().for_each(|(name, _)| self.files.retire(name));
     }
@@ -141,15 +163,16 @@ impl Store {
         const RUNS_SEARCHED: usize = 20_000;
         let Some(sweep) = &self.upkeep.sweep else { return Ok(false) };
         let mut runs = self.queues.runs.range(sweep.next_run..);
-        let chosen = runs.by_ref().take(RUNS_SEARCHED).filter(|(_, run)| sweep.files.contains(&run.file));
+        let chosen = runs.by_ref().take(RUNS_SEARCHED).filter(|(_, run)| run.file == sweep.file);
         let mut keys = chosen.map(|(&key, _)| key).collect::<Vec<_>>().into_iter();
         let unsearched = runs.next().map(|(&key, _)| key);
 
         let mut plan = Plan::new(self.options.step_bytes());
-        while plan.left > 0
+        while plan.has_room()
             && let Some(key) = keys.next()
         {
-            plan.add(key.queue, self.queues.read(&mut self.files, key)?);
+            let slots = self.read_for(&mut plan, key)?;
+            plan.add(key.queue, slots);
         }
         self.write_runs(plan)?;
         let next = self.upkeep.sweep.take().zip(keys.next().or(unsearched));
@@ -157,6 +180,8 @@ impl Store {
         if self.upkeep.sweep.is_none() {
             self.sync()?;
             self.queues.has_shrunk = true;
+            // By the next step there may be new batches, whose sync may be far off.
+            self.survey_spill_files();
         }
         Ok(true)
     }

@@ -39,7 +39,7 @@ impl Options {
         self.journal_bytes / 32
     }
 
-    /// What one piece of background work writes.
+    /// What one piece of background work reads or writes.
     pub(super) fn step_bytes(self) -> u64 {
         self.journal_bytes / 8
     }
@@ -127,7 +127,9 @@ impl Store {
 
     fn persist(&mut self, how: fn(&mut Journal, &mut Files) -> io::Result<()>) -> io::Result<u64> {
         let mut outcome = how(&mut self.journal, &mut self.files);
-        while outcome.as_ref().is_err_and(is_full) && self.reserve.release(&*self.files.disk) {
+        while outcome.as_ref().is_err_and(is_full)
+            && (self.give_up_merge() || self.reserve.release(&*self.files.disk))
+        {
             outcome = how(&mut self.journal, &mut self.files);
         }
         if let (Err(error), false) = (&outcome, self.journal_fails) {

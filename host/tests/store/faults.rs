@@ -1,9 +1,11 @@
 //! A disk that fails or fills up.
 
-use hikyaku_core::store::Change;
-use hikyaku_host::store::{Disk, Error, Fault, Folder, Store};
+use std::ops::Range;
 
-use crate::rig::{Lines, Rig, TINY, load_all, push};
+use hikyaku_core::store::Change;
+use hikyaku_host::store::{Disk, Error, Fault, Folder, SimDisk, Store};
+
+use crate::rig::{Lines, Rig, TINY, batch, encode, load_all, push};
 
 #[test]
 fn a_failed_write_or_sync_confirms_nothing_and_is_done_again_in_a_new_file() {
@@ -138,5 +140,144 @@ fn a_folder_is_private_and_has_one_user_at_a_time() {
     #[cfg(unix)]
     for (path, mode) in [(path.join("file"), 0o600), (path, 0o700)] {
         assert_eq!(std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o777, mode);
+    }
+}
+
+/// Looks at the store's health and lets it work, as its thread does for this many seconds.
+fn idle(rig: &mut Rig, seconds: u32) {
+    for _ in 0..seconds {
+        rig.store.health();
+        rig.settle_down();
+    }
+}
+
+#[test]
+fn a_sweep_frees_a_full_disk_however_the_queues_are_interleaved() {
+    let mut rig = Rig::new(64_000);
+    for round in 0..100 {
+        rig.commit((1..=20).map(|queue| push(queue, round, &[1; 600])));
+        (0..40).for_each(|index| rig.commit([push(99, round * 40 + index, &[index as u8; 700])]));
+    }
+    rig.disk.set_capacity(rig.disk.usage().held);
+    rig.commit([Change::Clear { queue: 99 }]);
+    idle(&mut rig, 3);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
+fn a_checkpoint_that_has_no_room_lets_a_sweep_make_some() {
+    let mut rig = Rig::new(64_000);
+    let mut count = fill(&mut rig);
+    while rig.lines.find("cannot tidy").is_none() {
+        rig.commit([push(1, count, &[count as u8; 700])]);
+        count += 1;
+    }
+    rig.disk.set_capacity(rig.disk.usage().held + 4_000);
+    rig.commit((0..10).map(|part| Change::Settle { queue: 1, positions: part * 100 + 1..part * 100 + 100 }));
+    idle(&mut rig, 3);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
+
+/// Replaces 500 values of 1,000 bytes in turn. The store must stay writable.
+fn overwrite(rig: &mut Rig, turns: Range<u32>) {
+    for turn in turns {
+        rig.commit([Change::Put { key: &(turn % 500).to_le_bytes(), value: &[turn as u8; 1_000] }]);
+        assert!(rig.store.health().writable, "at turn {turn}: {:?}", rig.lines.all());
+    }
+}
+
+#[test]
+fn a_merge_needs_room_only_for_the_rows_that_it_keeps() {
+    let mut rig = Rig::new(32_000);
+    rig.disk.set_capacity(1_800_000);
+    overwrite(&mut rig, 0..4_000);
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
+fn a_merge_that_does_not_fit_blocks_nothing_and_waits_for_room() {
+    for limit in [SimDisk::set_quota, SimDisk::set_capacity] {
+        let mut rig = Rig::new(32_000);
+        limit(&rig.disk, 1_400_000);
+        overwrite(&mut rig, 0..1_150);
+        assert!(rig.disk.usage().held > 1_200_000, "the merge has fitted");
+        assert!(rig.sizes(".table").len() < 10, "smaller merges go on");
+        let before = rig.disk.usage();
+        idle(&mut rig, 5);
+        assert_eq!(rig.disk.usage(), before);
+
+        limit(&rig.disk, 3_000_000);
+        overwrite(&mut rig, 1_150..5_000);
+        rig.cut_power();
+        rig.check();
+    }
+}
+
+#[test]
+fn a_merge_gives_its_room_to_the_journal() {
+    let mut rig = Rig::new(32_000);
+    overwrite(&mut rig, 0..500);
+    for turn in 0u32.. {
+        rig.apply([Change::Put { key: &(turn % 500).to_le_bytes(), value: &[2; 1_000] }]);
+        rig.store.sync().unwrap();
+        rig.store.step();
+        if rig.sizes(".table.new").iter().any(|&size| size > 200_000) {
+            break;
+        }
+    }
+    rig.disk.set_quota(rig.disk.usage().held);
+    rig.commit([push(1, 0, &[7; 70_000])]);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
+
+#[test]
+fn a_checkpoint_that_exceeds_a_quota_pauses() {
+    let mut rig = Rig::new(64_000);
+    rig.apply([push(1, 0, &[7; 70_000])]);
+    rig.store.sync().unwrap();
+    rig.disk.set_quota(rig.disk.usage().held + 1_000);
+    for _ in 0..3 {
+        assert!((0..20).any(|_| !rig.store.step()), "it tries again without a pause");
+        assert!(!rig.store.health().writable);
+    }
+    rig.disk.set_quota(u64::MAX);
+    idle(&mut rig, 1);
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
+}
+
+#[cfg(unix)]
+#[test]
+fn a_folder_that_is_away_for_a_while_loses_nothing() {
+    for leaves_mount_point in [false, true] {
+        let (parent, lines) = (tempfile::tempdir().unwrap(), Lines::default());
+        let (path, away) = (parent.path().join("store"), parent.path().join("away"));
+        let open = || Store::open(Folder::lock(&path).unwrap(), TINY, lines.log()).unwrap();
+        let mut store = open();
+        let changes = encode((0..50).map(|position| push(1, position, &[7; 100])));
+        store.apply(batch(1, changes), std::time::SystemTime::UNIX_EPOCH);
+        store.close().unwrap();
+
+        let mut store = open();
+        while store.step() {}
+        std::fs::rename(&path, &away).unwrap();
+        if leaves_mount_point {
+            std::fs::create_dir(&path).unwrap();
+        }
+        assert!(store.load(&load_all(1)).is_err());
+        while store.step() {}
+        std::fs::rename(&away, &path).unwrap();
+        assert_eq!(store.load(&load_all(1)).unwrap().items.len(), 50);
+        store.close().unwrap();
+        assert_eq!(open().load(&load_all(1)).unwrap().items.len(), 50);
+        assert_eq!(lines.all(), [""; 0]);
     }
 }
