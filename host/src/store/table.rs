@@ -65,7 +65,7 @@ impl Source {
         }
         if last_gap.end < reader.size() {
             files.report_damage(name, "it has been cut short, and its last records are lost");
-        } else {
+        } else if !last_gap.is_empty() {
             files.report_damage(name, "it may have been cut short there, with the loss of all that followed");
         }
         Ok((None, true))

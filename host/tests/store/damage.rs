@@ -42,7 +42,7 @@ fn largest<'a>(files: &'a BTreeMap<String, Vec<u8>>, ending: &str) -> &'a String
 /// The log must count a spill file's lost messages. Of other files it must say which bytes are lost.
 fn assert_loss_is_logged(lines: &Lines, name: &str, sound: &[u8], harmed: &[u8], messages: u64) {
     let (all, prefix) = (lines.all(), format!("Store: {name} is damaged: "));
-    let (mut counted, mut places) = (0, Vec::new());
+    let (mut counted, mut places) = (0, Vec::<Range<usize>>::new());
     for line in all.iter().filter_map(|line| line.strip_prefix(&prefix)) {
         match line.split(' ').collect::<Vec<_>>()[..] {
             [count, "messages", "of", "queue", "1", "are", "lost."] => {
@@ -56,6 +56,9 @@ fn assert_loss_is_logged(lines: &Lines, name: &str, sound: &[u8], harmed: &[u8],
                 "its header is lost." => 0..HEADER_LEN,
                 "it is empty, and all it held is lost." => 0..sound.len(),
                 "it has been cut short, and its last records are lost." => harmed.len()..sound.len(),
+                "it may have been cut short there, with the loss of all that followed." => {
+                    places.last().filter(|gap| gap.end == harmed.len()).unwrap().start..sound.len()
+                }
                 _ => panic!("{line:?} names no loss"),
             }),
         }
