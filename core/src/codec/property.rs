@@ -138,9 +138,17 @@ impl<'a> Properties<'a> {
 
     /// Appends those that travel with a message unchanged (section 3.3.2.3).
     pub(crate) fn forward(self, out: &mut Vec<u8>) {
-        let is_per_hop = |id| matches!(id, MESSAGE_EXPIRY | TOPIC_ALIAS | SUBSCRIPTION_ID | WILL_DELAY);
         self.iter().filter(|(id, _)| !is_per_hop(*id)).for_each(|(id, value)| put(out, id, value));
     }
+
+    /// Whether these are sound, and can all travel with a message unchanged.
+    pub fn are_forwardable(self) -> bool {
+        self.check(place::PUBLISH).is_ok() && !self.iter().any(|(id, _)| is_per_hop(id))
+    }
+}
+
+fn is_per_hop(id: Id) -> bool {
+    matches!(id, MESSAGE_EXPIRY | TOPIC_ALIAS | SUBSCRIPTION_ID | WILL_DELAY)
 }
 
 fn read_one<'a>(from: &mut Reader<'a>, place: u16) -> Result<(Id, Value<'a>), Violation> {

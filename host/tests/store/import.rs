@@ -133,6 +133,23 @@ fn any_damage_gives_sound_records_or_a_reason() {
 }
 
 #[test]
+fn a_message_with_properties_that_a_client_must_reject_is_damaged() {
+    let sound = std::fs::read(&databases()[1]).unwrap();
+    let (_, store) = import(&sound, THEN).unwrap();
+    let messages = waiting(&store, "away");
+    let mut properties = messages.iter().map(|(_, bytes)| Message::decode(bytes).unwrap().properties);
+    let properties = properties.find(|it| !it.is_empty()).unwrap();
+    let at = sound.windows(properties.len()).position(|it| it == properties).unwrap();
+    // Repeated, set anew on each hop, and not for a PUBLISH.
+    for id in [property::PAYLOAD_FORMAT, property::SUBSCRIPTION_ID, property::MAXIMUM_QOS] {
+        let (mut damaged, mut one) = (sound.clone(), Vec::new());
+        property::put_number(&mut one, id, 1);
+        damaged[at..][..properties.len()].copy_from_slice(&one.repeat(properties.len() / 2));
+        assert_eq!(import(&damaged, THEN).unwrap().0.damaged, 1, "{id:?}");
+    }
+}
+
+#[test]
 fn an_import_happens_once_and_whole_wherever_the_power_goes() {
     let (path, lines) = (&databases()[0], Lines::default());
     let open = |disk: &SimDisk| Store::open_or_import(disk.clone(), TINY, lines.log(), Some(path), &config());

@@ -120,7 +120,7 @@ fn message(mut body: Fields<'_>) -> Option<Chunk<'_>> {
     };
     let topic = body.text(topic_len).filter(|name| topic::is_valid_name(name))?;
     let payload = body.0.split_off(..payload_len as usize)?;
-    let properties = body.properties()?.0;
+    let properties = Some(body.properties()).filter(|it| it.are_forwardable())?.0;
     let message = Message { topic, payload, properties, qos, retain, origin, ..Message::default() };
     Some(Chunk::Message { id, expires, message })
 }
@@ -141,7 +141,7 @@ fn entry(mut body: Fields<'_>) -> Option<Entry<'_>> {
     let (qos, state, flags, is_outgoing) =
         (QoS::from_level(body.byte()?)?, body.byte()?, body.byte()?, body.byte()? != 0);
     let client_id = body.text(id_len)?;
-    let tag = body.properties()?.number(property::SUBSCRIPTION_ID).unwrap_or(0);
+    let tag = body.properties().number(property::SUBSCRIPTION_ID).unwrap_or(0);
     let stage = match (is_outgoing, qos, state) {
         (true, QoS::AtMostOnce, _) | (true, _, 0 | 11) => Stage::Queued,
         _ if packet_id == 0 => return None,
@@ -186,11 +186,9 @@ impl<'a> Fields<'a> {
         self.0.split_off(..len.into()).filter(|text| str::from_utf8(text).is_ok() && !text.contains(&0))
     }
 
-    /// The rest of a body, after a length that adds nothing. They go to clients, so they must be sound.
-    fn properties(self) -> Option<Properties<'a>> {
+    /// The rest of a body, after a length that adds nothing.
+    fn properties(self) -> Properties<'a> {
         let length_len = self.0.iter().position(|&byte| byte < 0x80).map_or(0, |last| last + 1);
-        let (properties, mut sound) = (Properties(&self.0[length_len..]), Vec::new());
-        properties.iter().for_each(|(id, value)| property::put(&mut sound, id, value));
-        (sound == properties.0).then_some(properties)
+        Properties(&self.0[length_len..])
     }
 }
