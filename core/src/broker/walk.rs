@@ -170,11 +170,9 @@ impl Broker {
                 else {
                     return false;
                 };
-                let entry = receiver.session.traffic(receiver.cx).queue.adopt(
-                    &mut receiver.cx.ledger,
-                    kept.clone(),
-                    label,
-                );
+                let traffic = receiver.session.traffic(receiver.cx);
+                traffic.groups_go_first = true;
+                let entry = traffic.queue.adopt(&mut receiver.cx.ledger, kept.clone(), label);
                 match receiver.launch(entry, label, None) {
                     Ok(None) => {}
                     Ok(Some(entry)) | Err((entry, Skip::Denied)) => self.settle(owner, entry),

@@ -395,3 +395,12 @@ fn a_member_that_was_once_sent_its_window_again_is_not_taken_for_stuck_later() {
     hub.publish_numbers("jobs/a", 0..2);
     assert_eq!((worker.take().len(), other.take().len(), worker.is_closed()), (1, 1, false));
 }
+
+#[test]
+fn a_members_retained_messages_take_turns_with_its_work() {
+    let hub = Hub::default();
+    hub.publish_all((0..100).map(|number| msg(&format!("r/{number}"), number).retained()));
+    let worker = hub.connect(hello("w").with(RECEIVE_MAXIMUM, 1)).subscribe(JOBS, 1).subscribe("r/#", 1);
+    hub.publish_numbers("jobs/a", 0..3);
+    assert_eq!(worker.drain().topics()[..8].iter().filter(|&&topic| topic == "jobs/a").count(), 3);
+}
