@@ -202,7 +202,7 @@ impl Flights {
         self.last_id
     }
 
-    /// Goes on from `packet_id` after a restart, so that recent identifiers are not used again at once.
+    /// Goes on from `packet_id`, once identifiers have been put in use that were not handed out here.
     pub fn resume_after(&mut self, packet_id: u16) {
         (self.last_id, self.free_run) = (packet_id, 0);
     }

@@ -88,8 +88,6 @@ impl Broker {
                 Ack { kind: AckKind::PubRel, reason, ..ack },
                 session.promise,
             );
-        } else if let Some(bridge) = session.bridge.filter(|_| ack.kind == AckKind::PubComp) {
-            self.stranded_is_free(bridge, ack.packet_id);
         }
     }
 

@@ -66,3 +66,20 @@ fn a_broker_that_has_lost_the_session_holds_no_identifier() {
         first.vanish();
     }
 }
+
+#[test]
+fn a_message_whose_identifier_the_broker_that_was_left_still_holds_gets_another() {
+    let (hub, held) = cut_off();
+    hub.answer().drain();
+    hub.stop_and_start();
+    let second = answer_at(&hub, "b", true);
+    hub.publish(msg("t", 2).qos(2));
+    assert_eq!(second.one().id, held.id, "identifiers start over after a restart");
+    second.vanish();
+    let first = answer_at(&hub, "a", true);
+    let again = first.one();
+    assert_eq!((again.text(), again.id == held.id), ("2", false));
+    assert_eq!(first.packets(), [ack(PubRel, held.id)]);
+    hub.crash_and_start();
+    assert_eq!(answer_at(&hub, "a", true).drain().numbers(), [2]);
+}

@@ -4,8 +4,10 @@ use alloc::boxed::Box;
 use alloc::string::String;
 use core::mem::{replace, take};
 
-use crate::broker::{BridgeId, Broker};
-use crate::journal::Promise;
+use crate::broker::receiver::store_flight;
+use crate::broker::session::released_record;
+use crate::broker::{BridgeId, Broker, SessionId};
+use crate::flights::WIDEST_WINDOW;
 use crate::store::Record;
 use crate::{Arrival, ConnectionId};
 
@@ -43,7 +45,7 @@ impl Broker {
         if has_moved || !has_session {
             self.forget_received(session);
         }
-        self.release_stranded(id, link, has_session);
+        self.reclaim_stranded(id, has_session);
     }
 
     fn strand(&mut self, id: BridgeId, address: &[u8]) {
@@ -60,39 +62,47 @@ impl Broker {
         }
     }
 
-    /// A handshake that is still under way finishes by itself, and a PUBREL would double its message.
-    fn release_stranded(&mut self, id: BridgeId, link: ConnectionId, has_session: bool) {
-        let bridge = &mut self.bridges[id];
-        let session = &mut self.sessions[bridge.session];
-        let (number, flights) = (session.number, &mut session.traffic(&mut self.cx).flights);
-        for stranded in take(&mut bridge.stranded) {
-            let Stranded { packet_id, arrival, .. } = stranded;
-            if *stranded.address != *bridge.far_address.as_bytes() {
-                bridge.stranded.push(stranded);
-                continue;
+    fn reclaim_stranded(&mut self, id: BridgeId, has_session: bool) {
+        let session = self.bridges[id].session;
+        for stranded in take(&mut self.bridges[id].stranded) {
+            let is_here = *stranded.address == *self.bridges[id].far_address.as_bytes();
+            if is_here && (!has_session || self.release_stranded(session, &stranded)) {
+                self.cx.ledger.journal.delete(stranded.record(self.sessions[session].number));
+            } else {
+                self.bridges[id].stranded.push(stranded);
             }
-            let unanswered = flights.iter_mut().find(|flight| {
-                flight.packet_id == packet_id && flight.entry.message.get().arrival == arrival
-            });
-            if let Some(flight) = unanswered {
-                flight.dup |= has_session;
-            } else if has_session && !flights.released().contains(&packet_id) {
-                self.connections[link].release(link, &mut self.cx, packet_id, Promise::NONE);
-                bridge.stranded.push(stranded);
-                continue;
-            }
-            self.cx.ledger.journal.delete(stranded.record(number));
         }
     }
 
-    /// The far side has sent a PUBCOMP that no message awaits.
-    pub(in crate::broker) fn stranded_is_free(&mut self, id: BridgeId, packet_id: u16) {
-        let bridge = &mut self.bridges[id];
-        let is_it =
-            |it: &Stranded| it.packet_id == packet_id && *it.address == *bridge.far_address.as_bytes();
-        if let Some(at) = bridge.stranded.iter().position(is_it) {
-            let number = self.sessions[bridge.session].number;
-            self.cx.ledger.journal.delete(bridge.stranded.swap_remove(at).record(number));
+    /// Makes a handshake of it again. Returns false if no identifier can be spared for that.
+    fn release_stranded(&mut self, id: SessionId, stranded: &Stranded) -> bool {
+        let (session, packet_id) = (&mut self.sessions[id], stranded.packet_id);
+        let (number, flights) = (session.number, &mut session.traffic(&mut self.cx).flights);
+        if flights.released().contains(&packet_id) {
+            return true;
         }
+        let (is_crowded, spare_id) = (flights.len() >= WIDEST_WINDOW.into(), flights.free_id());
+        match flights.iter_mut().find(|flight| flight.packet_id == packet_id) {
+            // It is still unanswered, so a PUBREL would double it.
+            Some(flight) if flight.entry.message.get().arrival == stranded.arrival => {
+                flight.dup = true;
+                return true;
+            }
+            _ if is_crowded => return false,
+            // The identifiers have come round since.
+            Some(flight) => {
+                (flight.packet_id, flight.dup) = (spare_id, false);
+                if flight.is_stored {
+                    let share = flight.group.map_or(&[][..], |group| self.groups[group].name());
+                    store_flight(&mut self.cx, number, flight, share);
+                }
+            }
+            None => {}
+        }
+        flights.release(&mut self.cx.ledger.budget, packet_id);
+        flights.resume_after(spare_id);
+        let record = released_record(number, packet_id, self.cx.arrival().bits());
+        session.promise = self.cx.ledger.journal.put(record);
+        true
     }
 }
