@@ -142,7 +142,10 @@ impl Node {
 
     pub fn stop(&mut self, env: &mut Env) {
         self.note("is told to stop", env);
-        self.process.iter_mut().for_each(|process| process.handle(Input::Stop));
+        if let Some(process) = &mut self.process {
+            self.checker.told_to_stop();
+            process.handle(Input::Stop);
+        }
     }
 
     pub fn reload(&mut self, env: &mut Env) {

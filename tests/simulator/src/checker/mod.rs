@@ -50,6 +50,8 @@ pub struct Checker {
     site: Site,
     /// The broker's clock.
     now: u64,
+    /// The last time before the broker was told to stop, if it has been.
+    ran_until: Option<u64>,
     stamp: Stamp,
     /// Every ACL so far, with the moment from which it held.
     rights: Vec<(Stamp, Rights)>,
@@ -80,6 +82,7 @@ impl Checker {
         Self {
             site: site.clone(),
             now: 0,
+            ran_until: None,
             stamp: 0,
             rights: vec![(0, site.rights.clone().unwrap_or_default())],
             store_failed: 0,
@@ -153,7 +156,7 @@ impl Checker {
         }
         self.with_link(socket, |this, link| match packet {
             _ if size > link.login.max_packet => panic!("{size} bytes are more than the receiver allows"),
-            Packet::Disconnect(reason, _) => this.disconnect(reason),
+            Packet::Disconnect(reason, _) => this.disconnect(link, reason),
             Packet::Ack(ack @ Ack { kind: AckKind::PubAck | AckKind::PubRec, .. }) => this.answer(link, ack),
 
             // The last output of a connection that was taken over. Its peer has stopped listening.
@@ -176,8 +179,10 @@ impl Checker {
     }
 
     /// Every peer keeps to the protocol, so no reason that blames one is true.
-    fn disconnect(&mut self, reason: Reason) {
+    fn disconnect(&mut self, link: &mut Link, reason: Reason) {
         match reason {
+            // Nothing else had ended the connection, so the broker must remember what it heard there.
+            Reason::SHUTTING_DOWN => link.prove_alive(self.ran_until.expect("a stop"), &mut self.ledger),
             Reason::SESSION_TAKEN_OVER => self.marks.hit(Mark::Takeover),
             Reason::KEEP_ALIVE_TIMEOUT => self.marks.hit(Mark::KeepAliveTimeout),
             Reason::MALFORMED_PACKET
@@ -204,6 +209,10 @@ impl Checker {
         self.upset_all();
     }
 
+    pub fn told_to_stop(&mut self) {
+        self.ran_until.get_or_insert(self.now.saturating_sub(1));
+    }
+
     /// The broker is gone, and all its connections have been reported closed.
     pub fn went_down(&mut self, ending: Ending) {
         self.stamp += 1;
@@ -211,6 +220,7 @@ impl Checker {
         self.ledger.restart(ending == Ending::Crashed);
         self.upset_all();
         self.suspicions.clear();
+        self.ran_until = None;
     }
 
     fn rights(&self) -> &Rights {
