@@ -63,7 +63,7 @@ impl Link {
         while let Some((_, cargo)) = self.unproven.pop_front_if(|(at, _)| *at <= time) {
             ledger.update(cargo, |claim| {
                 claim.loose_copies += u32::from(cargo.counted);
-                claim.copied_at = time;
+                claim.copied_at = claim.copied_at.max(time);
             });
         }
     }
