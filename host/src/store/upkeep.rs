@@ -97,12 +97,18 @@ impl Store {
         // Deleting comes first: on a full disk it is what lets the rest go on.
         self.survey_spill_files();
         let collected = self.files.collect()?;
-        let worked = (|| Ok(self.step_checkpoint_or_sweep()? | self.step_merge()?))();
-        match worked {
+        match self.step_work() {
             // Not for what was just deleted: that may be the file that the last such failure left.
-            Err(error) if is_full(&error) && (self.give_up_merge() || self.files.has_retired()) => Ok(true),
+            Err(error) if is_full(&error) && (self.give_up_merge() || self.files.has_retired()) => {
+                while self.files.collect()? {}
+                Ok(true)
+            }
             worked => Ok(collected | worked?),
         }
+    }
+
+    fn step_work(&mut self) -> io::Result<bool> {
+        Ok(self.step_checkpoint_or_sweep()? | self.step_merge()?)
     }
 
     fn step_checkpoint_or_sweep(&mut self) -> io::Result<bool> {
@@ -223,7 +229,11 @@ impl Store {
             // The next merge knows of the damage from its start.
             Ok(Some(table)) if table.is_spoilt() => table.abandon(&self.files),
             Ok(Some(table)) => self.upkeep.merge = Some((table, attempt)),
-            Ok(None) => attempt.inputs.into_iter().for_each(|name| self.files.retire(name)),
+            Ok(None) => {
+                attempt.inputs.into_iter().for_each(|name| self.files.retire(name));
+                // A failed attempt may have left a twin of an input, whose keys the new table may not hide.
+                self.retire_covered_files();
+            }
             Err(error) if is_full(&error) => self.upkeep.back_off(attempt),
             Err(error) => return Err(error),
         }
@@ -268,7 +278,7 @@ impl Store {
         let all = (self.upkeep.merge_all || has_damage(&tables)) && bytes_from(0) <= limit;
         // Only a merge of all can make good a damaged or missing table.
         let is_sound = |tables: &[Name]| {
-            !has_damage(tables) && tables.is_sorted_by(|one, next| one.number + 1 == next.first)
+            !has_damage(tables) && tables.is_sorted_by(|one, next| next.first <= one.number + 1)
         };
         let outgrown = (0..(tables.len() + 1).saturating_sub(FEWEST)).find(|&index| {
             sizes[index] <= bytes_from(index + 1) && bytes_from(index) <= limit && is_sound(&tables[index..])

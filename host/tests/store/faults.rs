@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hikyaku_core::store::Change;
-use hikyaku_host::store::{Disk, Error, Fault, Folder, SimDisk, Store};
+use hikyaku_host::store::{Disk, Error, Fault, Folder, Options, SimDisk, Store};
 
 use crate::rig::{Lines, Rig, TINY, batch, encode, load_all, push};
 
@@ -280,4 +280,42 @@ fn a_folder_that_is_away_for_a_while_loses_nothing() {
         assert_eq!(open().load(&load_all(1)).unwrap().items.len(), 50);
         assert_eq!(lines.all(), [""; 0]);
     }
+}
+
+/// A table stays if the disk fails as it is named and again as it is removed. It is then made anew.
+#[test]
+fn a_table_that_is_there_twice_brings_no_deleted_key_back() {
+    let old = || (0..200_u8).map(|number| [number]).collect::<Vec<_>>();
+    let [mut rig, twin] = [1, 2].map(|seed| {
+        let mut rig = Rig::with(Options { seed, journal_bytes: 20_000 });
+        rig.commit(old().iter().map(|key| Change::Put { key, value: &[7; 120] }));
+        rig
+    });
+    let (name, table) = twin.disk.files().into_iter().find(|(name, _)| name.ends_with(".table")).unwrap();
+    rig.disk.put(&name, table);
+    rig.cut_power();
+    assert_eq!(rig.sizes(".table").len(), 3);
+    rig.commit(old().iter().map(|key| Change::Delete { key }));
+    for round in 0..2 {
+        rig.commit([Change::Put { key: &[round; 2], value: &[7; 21_000] }]);
+    }
+    rig.check();
+    assert!(!rig.disk.files().contains_key(&name), "it is merged like any other");
+}
+
+#[test]
+fn a_checkpoint_that_exceeds_a_quota_takes_the_room_of_a_drained_queue() {
+    let mut rig = Rig::new(64_000);
+    (0..4).for_each(|position| rig.commit([push(1, position, &[7; 70_000])]));
+    rig.apply([push(2, 0, &[7; 70_000])]);
+    rig.store.sync().unwrap();
+    rig.disk.set_quota(rig.disk.usage().held + 1_000);
+    while rig.store.step() {}
+    rig.apply([Change::Clear { queue: 1 }]);
+    rig.store.sync().unwrap();
+    rig.store.health();
+    assert!((0..100).any(|_| !rig.store.step()), "it tries again without a pause");
+    assert!(rig.store.health().writable);
+    rig.cut_power();
+    rig.check();
 }

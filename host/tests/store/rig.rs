@@ -95,7 +95,11 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(journal_bytes: u64) -> Self {
-        let (disk, lines, options) = (SimDisk::new(1), Lines::default(), Options { seed: 1, journal_bytes });
+        Self::with(Options { seed: 1, journal_bytes })
+    }
+
+    pub fn with(options: Options) -> Self {
+        let (disk, lines) = (SimDisk::new(1), Lines::default());
         let store = Store::open(disk.clone(), options, lines.log()).unwrap();
         Self { disk, store, model: MemoryStore::default(), lines, options, batches: 0 }
     }
