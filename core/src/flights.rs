@@ -26,6 +26,8 @@ pub(crate) struct Flight {
     pub dup: bool,
     /// A bridge's count of acknowledgements when this last failed, cut short.
     pub failed_at: u16,
+    /// The failures that a bridge holds against it.
+    pub strikes: u8,
 }
 
 impl Flight {

@@ -198,7 +198,17 @@ impl<'a> Receiver<'a> {
         flights.is_retrying = false;
         let packet_id = flights.use_id();
         let (group, sent_at) = (share.map(|share| share.group), self.cx.now);
-        let flight = Flight { entry, label, group, sent_at, packet_id, is_stored, dup: true, failed_at: 0 };
+        let flight = Flight {
+            entry,
+            label,
+            group,
+            sent_at,
+            packet_id,
+            is_stored,
+            dup: true,
+            failed_at: 0,
+            strikes: 0,
+        };
         if is_stored {
             store_flight(self.cx, self.session.number, &flight, share.map_or(&[], |share| share.name));
             self.session.promise = self.session.promise.max(how.after);

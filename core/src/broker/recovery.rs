@@ -339,6 +339,7 @@ impl Recovery {
             is_stored: true,
             dup: true,
             failed_at: 0,
+            strikes: 0,
         };
         let flights = &mut broker.sessions[id].traffic(&mut broker.cx).flights;
         flights.push(&mut broker.cx.ledger.budget, Leg::Due, flight);

@@ -275,16 +275,17 @@ impl Broker {
         budget.take(&mut traffic.stalled);
         (traffic.flights.announcement, traffic.flights.is_retrying) = (None, false);
         let mut returning = Vec::new();
-        let legs = [(Leg::Sent, Leg::Due), (Leg::Due, Leg::Due), (Leg::Deferred, Leg::Deferred)];
         let legs =
-            legs.map(|(from, to)| traffic.flights.take_leg(budget, from).into_iter().map(move |it| (it, to)));
-        for (flight, leg) in legs.into_iter().flatten() {
-            match flight.group {
-                // [MQTT-4.8.2-4] keeps a QoS 2 delivery with its member.
-                Some(group) if flight.label.qos < QoS::ExactlyOnce && !flight.is_stored => {
-                    returning.push((group, flight.entry))
+            [Leg::Sent, Leg::Due, Leg::Deferred].map(|leg| (leg, traffic.flights.take_leg(budget, leg)));
+        for (leg, flights) in legs {
+            for flight in flights {
+                match flight.group {
+                    // [MQTT-4.8.2-4] keeps a QoS 2 delivery with its member.
+                    Some(group) if flight.label.qos < QoS::ExactlyOnce && !flight.is_stored => {
+                        returning.push((group, flight.entry))
+                    }
+                    _ => traffic.flights.push(budget, if leg == Leg::Sent { Leg::Due } else { leg }, flight),
                 }
-                _ => traffic.flights.push(budget, leg, flight),
             }
         }
         if !keeps_qos0 && traffic.queue.fleeting_bytes() > 0 {

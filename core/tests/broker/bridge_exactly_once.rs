@@ -83,3 +83,13 @@ fn a_message_whose_identifier_the_broker_that_was_left_still_holds_gets_another(
     hub.crash_and_start();
     assert_eq!(answer_at(&hub, "a", true).drain().numbers(), [2]);
 }
+
+#[test]
+fn the_move_is_stored_before_the_new_broker_is_sent_an_identifier() {
+    let (hub, _) = cut_off();
+    hub.hold_syncs();
+    let second = hub.answer();
+    assert_eq!(second.take(), []);
+    hub.release();
+    assert_eq!(second.take().numbers(), [1]);
+}

@@ -211,19 +211,23 @@ fn refusals_in_the_widest_window_leave_packet_identifiers_over() {
 fn a_bridge_in_a_local_group_keeps_what_a_full_hub_refuses() {
     for qos in [1, 2] {
         let hub = Hub::far(|config| config.sharing.defaults.max_queued_bytes = 20 * KIB as u64);
-        let edge = hub
-            .beside("near", |config| bridge(config, &["$share/up/jobs/# out 2"]).protocol_version = Some(V5));
+        let edge = hub.beside("near", |config| {
+            let bridge = bridge(config, &["$share/up/jobs/# out 2"]);
+            (bridge.protocol_version, bridge.max_inflight_messages) = (Some(V5), Some(10));
+        });
         let (worker, mut done) = (hub.subscriber(JOBS, 1), Vec::new());
-        edge.publish_all(bulk("jobs/a", 100, KIB).map(|message| message.qos(qos)));
-        for round in 0..100 {
+        edge.publish_all(bulk("jobs/a", 200, KIB).map(|message| message.qos(qos)));
+        for round in 0..150 {
             edge.wait(60);
             if round == 10 {
                 edge.cut("far");
                 edge.mend("far");
-            } else if round > 10 {
+            } else if round == 20 {
+                edge.crash_and_start();
+            } else if round > 40 {
                 done.extend(worker.drain());
             }
         }
-        assert_eq!((dead_letters(&edge), sorted(done.numbers())), (vec![], list(0..100)));
+        assert_eq!((dead_letters(&edge), sorted(done.numbers())), (vec![], list(0..200)));
     }
 }

@@ -266,3 +266,16 @@ fn expired_messages_that_no_member_could_take_make_room() {
         assert_eq!(hub.lost(Loss::Expired), taken as u64);
     }
 }
+
+#[test]
+fn expired_messages_that_were_left_to_the_store_make_room_once_the_work_behind_them_is_done() {
+    let hub = Hub::new(|config| config.sharing.defaults.max_queued_bytes = 4 * MIB as u64);
+    let worker = hub.connect(hello("narrow").with(MAXIMUM_PACKET_SIZE, 2000)).subscribe(JOBS, 1);
+    hub.publish_all(bulk("jobs/a", 200, 10 * KIB).map(|job| job.with(MESSAGE_EXPIRY, 10)));
+    hub.publish_all(bulk("jobs/a", 1500, KIB));
+    hub.wait(11);
+    let large = msg("jobs/a", 0).padded(3900 * KIB);
+    assert_eq!((hub.offer_all([large.clone()]), worker.drain().len()), (0, 1500));
+    hub.offer_all([large.clone()]);
+    assert_eq!((hub.lost(Loss::Expired), hub.offer_all([large])), (200, 1));
+}

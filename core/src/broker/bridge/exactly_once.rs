@@ -35,7 +35,8 @@ impl Broker {
         if has_moved {
             let left = replace(&mut self.bridges[id].far_address, address);
             self.strand(id, left.as_bytes());
-            self.store_bridge(id);
+            // This broker, too, can only be released from identifiers that it is known to have been sent.
+            self.sessions[session].promise = self.store_bridge(id);
         }
         if !has_session {
             let flights = &mut self.sessions[session].traffic(&mut self.cx).flights;

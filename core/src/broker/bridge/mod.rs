@@ -27,6 +27,7 @@ use super::{BridgeId, Broker, Owner, SessionId};
 use crate::codec::QoS;
 use crate::config::{self, StartType, Way};
 use crate::interface::LoginSubject;
+use crate::journal::Promise;
 use crate::log::Escaped;
 use crate::status::{BridgeState, Loss};
 use crate::store::{Label, Record};
@@ -200,9 +201,9 @@ impl Broker {
         id
     }
 
-    fn store_bridge(&mut self, id: BridgeId) {
+    fn store_bridge(&mut self, id: BridgeId) -> Promise {
         let bridge = &self.bridges[id];
-        self.cx.ledger.journal.put(bridge.record(self.sessions[bridge.session].number));
+        self.cx.ledger.journal.put(bridge.record(self.sessions[bridge.session].number))
     }
 
     /// Makes the bridges agree with the configuration.

@@ -15,7 +15,7 @@ use crate::retained::Retained;
 use crate::{Arrival, Instant, Message};
 
 /// Failures, with other messages acknowledged between them, after which a message is given up.
-const STRIKES: u16 = 5;
+const STRIKES: u8 = 5;
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// The most messages that wait for another try, unless the window is wider.
@@ -136,7 +136,7 @@ impl Broker {
             return trouble.has_suspects &= trouble.retrying.is_some();
         };
         trouble.retry_at =
-            trouble.retry_at.max(oldest.sent_at + SHORTEST_WAIT * u32::from(oldest.entry.attempts.max(1)));
+            trouble.retry_at.max(oldest.sent_at + SHORTEST_WAIT * u32::from(oldest.strikes.max(1)));
         if now < trouble.retry_at {
             return self.cx.timers.set(&mut bridge.alarm, crate::timers::Timer::Bridge(id), trouble.retry_at);
         }
@@ -217,20 +217,23 @@ impl Broker {
             trouble.wait = (trouble.wait * 2).clamp(SHORTEST_WAIT, LONGEST_WAIT);
             trouble.retry_at = now + trouble.wait;
         }
-        flight.entry.attempts += u16::from(is_strike);
+        flight.strikes += u8::from(is_strike);
         flight.entry.is_in_line = false;
         (flight.failed_at, flight.sent_at) = (trouble.delivered as u16, now);
         let traffic = self.sessions[session].traffic(&mut self.cx);
         let is_clogged = traffic.flights.leg(Leg::Deferred).len() + 1 >= most_deferred
             && traffic.flights.is_all_sent()
             && !(traffic.queue.is_drained() && traffic.stalled.is_empty());
-        if blame == Blame::Certain || (is_strike && flight.entry.attempts >= STRIKES) {
+        // A group that has ended would make a dead letter of it.
+        let may_wait_in_queue =
+            !flight.holds_receivers_id() && flight.group.is_none_or(|group| !self.groups[group].has_ended());
+        if blame == Blame::Certain || flight.strikes >= STRIKES {
             if matches!(epitaph, Epitaph::HungUp) {
                 trouble.give_up(&flight.entry.message.get(), &self.retained);
             }
             let (owner, entry) = self.land(session, flight);
             self.bury(owner, entry, epitaph);
-        } else if is_clogged && trouble.was_retry && !is_strike && !flight.holds_receivers_id() {
+        } else if is_clogged && trouble.was_retry && !is_strike && may_wait_in_queue {
             // It goes to the back of the queue, so that one that has not been tried can have its place.
             let (owner, entry) = self.land(session, flight);
             let (queue, cx) = self.queue(owner);

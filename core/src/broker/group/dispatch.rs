@@ -216,31 +216,28 @@ impl Broker {
 
     /// Drops the oldest entry of a full group, which is one that nobody could take if there is any.
     pub(in crate::broker) fn shed_from_group(&mut self, id: GroupId) -> bool {
+        self.recall_passed(id);
         self.drop_parked(id, Loss::Oldest) || self.drop_front(Owner::Group(id), Loss::Oldest)
     }
 
     pub(in crate::broker) fn drop_expired_parked(&mut self, id: GroupId) {
         while self.groups[id].parked.front().is_some_and(|entry| entry.message.has_expired(self.cx.now)) {
             self.drop_parked(id, Loss::Expired);
-            if self.groups[id].parked.is_empty() {
-                self.recall_passed(id);
-            }
         }
+        self.recall_passed(id);
     }
 
     fn drop_parked(&mut self, id: GroupId, cause: Loss) -> bool {
-        let Some(entry) = self.groups[id].parked.pop_front() else {
-            self.recall_passed(id);
-            return false;
-        };
+        let Some(entry) = self.groups[id].parked.pop_front() else { return false };
         self.groups[id].parked_bytes -= entry.message.len();
         self.lose(Owner::Group(id), entry, cause);
         true
     }
 
-    /// What was left to the store is now the oldest that nobody can take.
+    /// Reads back what was left to the store, if the oldest that nobody can take is among it.
     fn recall_passed(&mut self, id: GroupId) {
-        if self.groups[id].queue.has_passed() && !self.groups[id].queue.has_tail() {
+        let group = &self.groups[id];
+        if group.parked.is_empty() && group.queue.has_passed() && !group.queue.has_tail() {
             self.reconsider(id);
         }
     }
@@ -288,9 +285,10 @@ impl Broker {
     #[inline]
     fn send_waiting(&mut self, id: GroupId, member: SessionId) -> bool {
         let group = &self.groups[id];
-        let is_for_anybody = group.settings.strategy == Strategy::RoundRobin;
-        let others = group.waiting.keys().copied().take_while(|_| is_for_anybody).filter(|it| *it != member);
-        let others: Vec<_> = others.collect();
+        let others: Vec<_> = match group.settings.strategy {
+            Strategy::RoundRobin => group.waiting.keys().copied().filter(|it| *it != member).collect(),
+            _ => Vec::new(),
+        };
         [member].into_iter().chain(others).all(|holder| self.send_list(id, holder, member))
     }
 
