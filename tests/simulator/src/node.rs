@@ -81,6 +81,7 @@ impl Node {
         let config = self.site.config();
         let started = if self.site.stored {
             let opened = Storage::open(&self.disk, config, wall, &mut env.dice);
+            opened.iter().for_each(|(storage, ..)| self.checker.set_store_writable(storage.health.writable));
             opened.map(|(storage, broker, now)| Process::new(broker, Some(storage), now, env))
         } else {
             let now = Instant::from_millis(env.now);

@@ -148,15 +148,6 @@ impl Site {
         self.settings.bridges.iter().any(|bridge| bridge.queue_full == WhenFull::DropOldest)
     }
 
-    /// Whether its bridge reaches the same broker at two addresses, and so cannot know that it is the same.
-    pub fn has_two_ways_up(&self) -> bool {
-        self.settings
-            .bridges
-            .iter()
-            .flat_map(|bridge| &bridge.addresses)
-            .any(|address| address.host == "alias")
-    }
-
     /// Takes away whatever could keep a receiver from its messages for good.
     pub fn open_up(&mut self) {
         self.rights = self.rights.as_ref().map(|_| Rights::default());

@@ -96,8 +96,8 @@ pub struct Process {
     offset: u64,
     now: Instant,
     wires: Vec<Wire>,
-    /// Each with whether its address exists.
-    dials: VecDeque<(ConnectionId, bool)>,
+    /// Each with its host.
+    dials: VecDeque<(ConnectionId, String)>,
     logins: VecDeque<LoginTicket>,
     /// The last batch that output may be waiting for.
     awaited: Option<u64>,
@@ -165,15 +165,16 @@ impl Process {
                 None => env.network.close(socket),
             }
         }
-        if let Some((id, exists)) = self.dials.pop_front_if(|_| env.dice.one_in(3)) {
+        if let Some((id, name)) = self.dials.pop_front_if(|_| env.dice.one_in(3)) {
             let fails = env.phase == Phase::Aftermath || (env.phase == Phase::Storm && env.dice.one_in(8));
-            match host.parent.filter(|_| exists && !fails) {
+            match host.parent.filter(|_| name != "nowhere" && !fails) {
                 Some(parent) => {
                     let BridgeStatus { state, links, .. } = bridge(&self.broker);
                     let probe =
                         (state == BridgeState::Connected).then_some(Probe { links, unread: Vec::new() });
-                    self.wires
-                        .push(Wire { probe, ..Wire::new(id, env.network.connect(parent, &mut env.dice)) });
+                    let socket = env.network.connect(parent, &mut env.dice);
+                    host.checker.dialled(socket, name);
+                    self.wires.push(Wire { probe, ..Wire::new(id, socket) });
                     self.handle(Input::Dialled(id));
                 }
                 None => self.handle(Input::Closed(id, Some("no route to the host"))),
@@ -258,9 +259,7 @@ impl Process {
                     self.hang_up(socket, "is closed", host);
                 }
             }
-            Action::Dial { connection, address, .. } => {
-                self.dials.push_back((connection, address.host != "nowhere"))
-            }
+            Action::Dial { connection, address, .. } => self.dials.push_back((connection, address.host)),
             Action::Authenticate(login) => self.logins.push_back(login.ticket),
             Action::Store(batch) => {
                 host.note(format_args!("batch {}, awaited: {}", batch.number, batch.awaited));

@@ -26,7 +26,7 @@ pub struct Storage {
     pub stalled_until: u64,
     is_awaited: bool,
     reported: u64,
-    health: Health,
+    pub health: Health,
 }
 
 impl Storage {

@@ -57,6 +57,11 @@ pub struct Checker {
     rights: Vec<(Stamp, Rights)>,
     /// The last moment at which the store was failing; in the future while it is.
     store_failed: Stamp,
+    /// The last moment at which the broker crashed.
+    crashed: Stamp,
+    /// Where the bridge's sockets lead, and where each of its links did.
+    hosts: BTreeMap<usize, String>,
+    far_hosts: Vec<String>,
     /// By socket, from their CONNECT on.
     links: BTreeMap<usize, Link>,
     sessions: Vec<Session>,
@@ -86,6 +91,9 @@ impl Checker {
             stamp: 0,
             rights: vec![(0, site.rights.clone().unwrap_or_default())],
             store_failed: 0,
+            crashed: 0,
+            hosts: BTreeMap::new(),
+            far_hosts: Vec::new(),
             links: BTreeMap::new(),
             sessions: vec![bridge],
             ledger: Ledger::default(),
@@ -125,6 +133,10 @@ impl Checker {
         }
     }
 
+    pub fn dialled(&mut self, socket: Socket, host: String) {
+        self.hosts.insert(socket.0, host);
+    }
+
     /// A packet is handed to the broker.
     pub fn heard(&mut self, socket: Socket, packet: Packet<'_>) {
         self.stamp += 1;
@@ -132,7 +144,7 @@ impl Checker {
             return self.connect(socket, connect, false);
         }
         self.with_link(socket, |this, link| match packet {
-            Packet::ConnAck(connack) => this.far_connack(link, connack),
+            Packet::ConnAck(connack) => this.far_connack(link, socket, connack),
             _ if this.is_superseded(link) => {}
             Packet::Publish(publish) => this.arrive(link, publish),
             Packet::Ack(ack @ Ack { kind: AckKind::PubRel, .. }) => this.release(link, ack),
@@ -217,6 +229,9 @@ impl Checker {
     pub fn went_down(&mut self, ending: Ending) {
         self.stamp += 1;
         self.sessions.iter_mut().for_each(Session::interrupt);
+        if ending == Ending::Crashed {
+            self.crashed = self.stamp;
+        }
         self.ledger.restart(ending == Ending::Crashed);
         self.upset_all();
         self.suspicions.clear();

@@ -154,7 +154,8 @@ impl Checker {
             return;
         }
         // One that had expired may not have, if a crash takes the clock back.
-        let is_strict = cargo.sink == Sink::Session(link.session) && !entry.expires;
+        let is_strict =
+            cargo.sink == Sink::Session(link.session) && !(entry.expires && self.crashed > entry.first);
         let overtook = |other: &&Entry| {
             (other.source, other.qos) == (entry.source, entry.qos)
                 && other.first > entry.last

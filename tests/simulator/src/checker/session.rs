@@ -239,7 +239,7 @@ impl Checker {
     }
 
     /// The answer to the bridge's CONNECT.
-    pub(super) fn far_connack(&mut self, link: &mut Link, connack: ConnAck<'_>) {
+    pub(super) fn far_connack(&mut self, link: &mut Link, socket: Socket, connack: ConnAck<'_>) {
         if connack.reason != Reason::SUCCESS {
             return;
         }
@@ -248,7 +248,11 @@ impl Checker {
         }
         let far_maximum = connack.properties.number(RECEIVE_MAXIMUM);
         link.window = far_maximum.map_or(link.window, |most| link.window.min(most as usize));
-        let session = &mut self.sessions[BRIDGE];
+        let (session, host) = (&mut self.sessions[BRIDGE], &self.hosts[&socket.0]);
+        // A crash can make the bridge forget that it had moved.
+        let remembered = if self.crashed > session.current { self.far_hosts.len() } else { 1 };
+        let has_moved = self.far_hosts.iter().rev().take(remembered).any(|earlier| earlier != host);
+        self.far_hosts.push(host.clone());
         session.current = link.number;
         if link.clean || !(connack.session_present || link.version == Version::V31) {
             session.received.clear();
@@ -257,7 +261,12 @@ impl Checker {
                 self.marks.hit(Mark::FarSessionLostInQoS2);
                 flight.cargo.into_iter().for_each(|cargo| self.ledger.refund(cargo));
             }
-        } else if self.site.has_two_ways_up() {
+        } else if has_moved {
+            // It cannot know that both addresses are one broker.
+            for flight in session.flights.values_mut().filter(|flight| !flight.released) {
+                flight.in_doubt = true;
+                flight.cargo.into_iter().for_each(|cargo| self.ledger.refund(cargo));
+            }
             session.received.values_mut().for_each(|received| received.in_doubt = true);
         }
     }
