@@ -31,6 +31,7 @@ mod audit;
 mod bridge;
 mod capacity;
 mod connection;
+mod context;
 mod dead_letter;
 mod deliver;
 mod disconnect;
@@ -51,9 +52,7 @@ mod walk;
 mod will;
 
 use alloc::collections::VecDeque;
-use alloc::string::String;
 use alloc::vec::Vec;
-use core::fmt::{self, Write};
 use core::mem::{replace, take};
 use core::time::Duration;
 
@@ -62,6 +61,7 @@ use hashbrown::{HashMap, HashTable};
 
 use self::bridge::Bridge;
 use self::connection::{Connection, Stage};
+use self::context::Context;
 use self::disconnect::Ending;
 use self::group::Group;
 use self::lifecycle::Life;
@@ -73,7 +73,6 @@ use crate::filters::Filters;
 use crate::gauge::Gauge;
 use crate::hash::TextHasher;
 use crate::journal::{CAN_STORE, Journal, Promise};
-use crate::log::{Level, OneLine};
 use crate::queue::{Amount, Ledger, Queue};
 use crate::retained::Retained;
 use crate::slab::{Slab, key};
@@ -91,46 +90,6 @@ key!(pub(crate) BridgeId);
 pub(crate) enum Owner {
     Session(SessionId),
     Group(GroupId),
-}
-
-/// What every part of the broker uses, apart from the tables, so that both can be borrowed at once.
-struct Context {
-    config: Config,
-    now: Instant,
-    ledger: Ledger,
-    timers: Timers,
-    actions: VecDeque<Action>,
-    counters: Counters,
-    life: Life,
-    last_arrival: Arrival,
-    /// The last change to a publisher's QoS 2 state. A message is not passed on at QoS 2 before the
-    /// broker is sure to remember having had it.
-    qos2_promise: Promise,
-    /// Queues that may have something to do.
-    awake: VecDeque<Owner>,
-    /// Connections to end once the step in hand is over.
-    doomed: VecDeque<(ConnectionId, Violation)>,
-    /// Connections with bytes at their gate.
-    gated: Vec<ConnectionId>,
-}
-
-impl Context {
-    #[cold]
-    fn log(&mut self, level: Level, line: fmt::Arguments<'_>) {
-        let mut text = OneLine(String::new());
-        _ = text.write_fmt(line); // A string takes everything.
-        self.actions.push_back(Action::Log(level, text.0));
-    }
-
-    #[inline]
-    fn arrival(&mut self) -> Arrival {
-        self.last_arrival = self.last_arrival.next(self.now);
-        self.last_arrival
-    }
-
-    fn lose(&mut self, cause: Loss, count: u64) {
-        self.counters.lost[cause] += count;
-    }
 }
 
 /// An MQTT broker.
@@ -242,6 +201,8 @@ impl Broker {
                 ledger,
                 timers: Timers::default(),
                 actions: VecDeque::new(),
+                log_bytes: 0,
+                unlogged: 0,
                 counters: Counters::default(),
                 life: Life::Running,
                 last_arrival: Arrival::default(),
@@ -303,6 +264,10 @@ impl Broker {
                 | Action::Dial { connection: id, .. }
                     if self.connections.get(id).is_none_or(|it| it.stage == Stage::Closed) => {}
                 Action::Close(id) if !self.forget_connection(id) => {}
+                Action::Log(_, ref line) => {
+                    self.cx.line_taken(line.len());
+                    return Some(action);
+                }
                 action => return Some(action),
             }
         }

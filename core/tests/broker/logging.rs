@@ -92,3 +92,15 @@ fn the_operators_own_text_cannot_break_a_line_either() {
     hub.call().vanish();
     assert_eq!((hub.logged(&["\n"]), hub.logged(&[r"Bridge a\nb cannot reach"])), (0, 1));
 }
+
+#[test]
+fn lines_that_would_pile_up_in_memory_are_counted_instead() {
+    let hub = Hub::new(|config| config.limits.memory_limit = 8 * MIB);
+    let client = hub.connect(hello(&"x".repeat(500)));
+    client.send_bytes(&b"\x82\x08\0\x01\0\0\x02#/\0".repeat(5000));
+    let logged = hub.logged(&["cannot subscribe"]);
+    assert!(logged * 500 <= 128 * KIB);
+    assert_eq!(hub.logged(&[&format!("{} lines came too fast", 5000 - logged)]), 1);
+    client.request(&[("#/", 0)], &[]);
+    assert_eq!(hub.logged(&["cannot subscribe"]), logged + 1);
+}
