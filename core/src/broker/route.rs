@@ -159,11 +159,8 @@ impl Broker {
         let message = parcel.message;
         let is_refusable = parcel.publisher.is_some() && message.qos > QoS::AtMostOnce;
         // These two may be stored although no queue has to admit them.
-        if (message.retain || self.cx.config.upgrade_outgoing_qos)
-            && parcel.publisher.is_some()
-            && !self.cx.ledger.can_journal(self.size_of(parcel))
-        {
-            return Err(Refusal::Memory);
+        if message.retain || self.cx.config.upgrade_outgoing_qos {
+            self.admit_to_journal(parcel)?;
         }
         if is_refusable {
             let size = self.size_of(parcel);
@@ -192,6 +189,12 @@ impl Broker {
             }
         }
         Ok((if targets.is_empty() { Reason::NO_MATCHING_SUBSCRIBERS } else { Reason::SUCCESS }, promise))
+    }
+
+    #[inline(never)]
+    fn admit_to_journal(&self, parcel: &Parcel<'_>) -> Result<(), Refusal> {
+        let has_room = parcel.publisher.is_none() || self.cx.ledger.can_journal(self.size_of(parcel));
+        has_room.then_some(()).ok_or(Refusal::Memory)
     }
 
     #[inline]
