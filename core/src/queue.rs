@@ -65,6 +65,7 @@ pub(crate) struct Entry {
     pub label: Label,
     position: u64,
     stored: Stored,
+    is_fleeting: bool,
     /// Whether it has its place in the order of arrival: it was not [adopted](Queue::adopt), nor put off.
     pub is_in_line: bool,
     /// Failed deliveries.
@@ -72,13 +73,18 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    #[inline]
+    fn new(message: Kept, label: Label, position: u64, stored: Stored) -> Self {
+        Self { message, label, position, stored, is_fleeting: false, is_in_line: true, attempts: 0 }
+    }
+
     pub fn is_stored(&self) -> bool {
         self.stored != Stored::Nowhere
     }
 
     /// Whether it is QoS 0 that only memory holds.
     pub fn is_fleeting(&self) -> bool {
-        self.label.qos == QoS::AtMostOnce && !self.is_stored()
+        self.is_fleeting
     }
 
     /// Removes the store's copy of it from its queue.
@@ -262,7 +268,7 @@ impl Queue {
         if !self.is_durable && !self.is_in_store {
             ledger.journal.put(Record::Scratch { queue: self.id });
         }
-        if entry.is_fleeting() {
+        if core::mem::take(&mut entry.is_fleeting) {
             self.fleeting_bytes -= entry.message.len();
         }
         (self.is_in_store, entry.stored) = (true, Stored::AsItem);
@@ -276,12 +282,9 @@ impl Queue {
     pub fn adopt(&mut self, ledger: &mut Ledger, message: Kept, label: Label) -> Entry {
         self.count_in(ledger, Amount::of(&message));
         let entry = Entry {
-            message,
-            label,
-            position: self.next_position,
-            stored: Stored::Nowhere,
+            is_fleeting: label.qos == QoS::AtMostOnce,
             is_in_line: false,
-            attempts: 0,
+            ..Entry::new(message, label, self.next_position, Stored::Nowhere)
         };
         self.fleeting_bytes += if entry.is_fleeting() { entry.message.len() } else { 0 };
         entry
@@ -445,10 +448,7 @@ impl Queue {
             self.count_out(ledger, known);
             self.count_in(ledger, size);
             let message = ledger.budget.adopt(message);
-            self.push_head(
-                &mut ledger.budget,
-                Entry { message, label, position, stored: Stored::AsItem, is_in_line: true, attempts: 0 },
-            );
+            self.push_head(&mut ledger.budget, Entry::new(message, label, position, Stored::AsItem));
         }
         self.tail.positions.start = loaded.next;
         if self.has_tail() {
@@ -505,8 +505,7 @@ impl Queue {
     pub fn recover_loose(&mut self, ledger: &mut Ledger, message: Kept, label: Label, position: u64) {
         self.next_position = self.next_position.max(position + 1);
         self.count_in(ledger, Amount::of(&message));
-        let entry =
-            Entry { message, label, position, stored: Stored::AsLooseRecord, is_in_line: true, attempts: 0 };
+        let entry = Entry::new(message, label, position, Stored::AsLooseRecord);
         self.push_head(&mut ledger.budget, entry);
     }
 

@@ -1,6 +1,6 @@
 //! What outlives a crash or a stop, and backlogs that wait in the store.
 
-use hikyaku_core::store::{Change, ChangeWriter};
+use hikyaku_core::store::{Change, ChangeWriter, Load, LoadTicket, QueueSummary};
 use hikyaku_core::{Instant, Recovery};
 
 use crate::harness::*;
@@ -206,6 +206,23 @@ fn a_late_load_does_not_reach_the_next_session() {
     hub.publish(msg("t", 100));
     hub.release();
     assert_eq!(fresh.drain().numbers(), [100]);
+}
+
+#[test]
+fn a_stored_message_whose_qos_was_garbled_to_0_leaves_the_counts_right() {
+    let hub = Hub::new(|config| {
+        declare_jobs(config);
+        config.upgrade_outgoing_qos = true;
+    });
+    hub.publish(msg("jobs/a", 1));
+    hub.stop();
+    let QueueSummary { queue, positions, .. } = hub.disk().safe.queues().next().unwrap();
+    let load = Load { ticket: LoadTicket::NONE, queue, positions, max_bytes: MIB };
+    let (item, mut damage) = (hub.disk().safe.load(&load).items.remove(0), ChangeWriter::default());
+    damage.write(Change::Push { queue, position: item.position, label: 0, message: &item.message });
+    hub.disk().written.apply(&damage.finish()).unwrap();
+    hub.start();
+    assert_eq!(hub.subscriber(JOBS, 2).drain().lines(), ["jobs/a=1 q2"]);
 }
 
 #[test]
