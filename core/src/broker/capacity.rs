@@ -66,9 +66,12 @@ impl Broker {
                     Some(None) => shared(Tier::Bulk),
                     None => {
                         let least = if self.sessions[id].link.is_some() { least } else { 0 };
-                        let all_sessions =
-                            room.map_or(memory(Tier::Backlog), |room| share(room / 2, ledger.client_bytes));
-                        limits.max_session_bytes.min(shared(Tier::Backlog)).min(all_sessions.max(least))
+                        // Their share of the store is their own, however much a bridge or group has taken.
+                        let all_sessions = match room {
+                            Some(room) => share(room / 2, ledger.client_bytes).max(least),
+                            None => memory(Tier::Backlog).max(least).min(shared(Tier::Backlog)),
+                        };
+                        limits.max_session_bytes.min(all_sessions)
                     }
                 }
             }

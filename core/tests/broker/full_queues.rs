@@ -279,3 +279,14 @@ fn expired_messages_that_were_left_to_the_store_make_room_once_the_work_behind_t
     hub.offer_all([large.clone()]);
     assert_eq!((hub.lost(Loss::Expired), hub.offer_all([large])), (200, 1));
 }
+
+#[test]
+fn a_bridge_that_has_filled_the_stores_room_leaves_the_sessions_their_share() {
+    let hub = Hub::bridged(&["up out 1"], |_| {});
+    hub.set_health(Health { room: MIB as u64, writable: true });
+    hub.absentee("away", "t", 1);
+    let reader = hub.subscriber("t", 1);
+    assert!(hub.offer_all(bulk("up", 2000, KIB)) < 2000);
+    hub.publish(msg("t", 1).padded(100 * KIB));
+    assert_eq!([reader, hub.resume("away")].map(|reader| reader.drain().numbers()), [[1], [1]]);
+}
