@@ -239,7 +239,11 @@ impl<'a> Record<'a> {
 
     /// Reads a key with its value.
     pub fn decode(key: &'a [u8], value: &'a [u8]) -> Result<Self, Corrupt> {
-        let (mut key, mut value) = (Fields(key), Fields(value));
+        // Under any other key it could be there twice, and could never be deleted.
+        Some(Self::read(Fields(key), Fields(value))?).filter(|record| record.key() == key).ok_or(Corrupt)
+    }
+
+    fn read(mut key: Fields<'a>, mut value: Fields<'a>) -> Result<Self, Corrupt> {
         let (kind, id, number): (u8, u64, u64) = (key.number()?, key.number()?, key.number()?);
         let packet_id = u16::try_from(number).ok().filter(|&id| id != 0).ok_or(Corrupt);
         let flag = |fields: &mut Fields<'_>| fields.number::<u8>().map(|flag| flag != 0);

@@ -1,6 +1,6 @@
 //! What outlives a crash or a stop, and backlogs that wait in the store.
 
-use hikyaku_core::store::{Change, ChangeWriter, Load, LoadTicket, QueueSummary};
+use hikyaku_core::store::{Change, ChangeWriter, Load, LoadTicket, QueueSummary, Record};
 use hikyaku_core::{Instant, Recovery};
 
 use crate::harness::*;
@@ -223,6 +223,14 @@ fn a_stored_message_whose_qos_was_garbled_to_0_leaves_the_counts_right() {
     hub.disk().written.apply(&damage.finish()).unwrap();
     hub.start();
     assert_eq!(hub.subscriber(JOBS, 2).drain().lines(), ["jobs/a=1 q2"]);
+}
+
+#[test]
+fn a_record_has_only_one_key() {
+    assert_eq!(Record::decode(b"i\x02\x07", b""), Ok(Record::Received { session: 2, packet_id: 7 }));
+    for key in [&b"i\x02\x07\x01"[..], b"i\x02\x87\x00", b"x\x02\x07"] {
+        assert!(Record::decode(key, b"").is_err(), "{key:?}");
+    }
 }
 
 #[test]
