@@ -218,6 +218,7 @@ impl Broker {
     pub fn handle(&mut self, now: Instant, input: Input<'_>) {
         self.cx.now = self.cx.now.max(now);
         match input {
+            _ if self.cx.life == Life::Stopped => {}
             Input::Tick => {}
             Input::Received(id, bytes) => self.receive(id, bytes),
             Input::Dialled(id) => self.dialled(id),
@@ -243,6 +244,9 @@ impl Broker {
     /// The next thing for the driver to do. Timers that are due run here, after the inputs that
     /// might have put them off.
     pub fn next_action(&mut self) -> Option<Action> {
+        if self.cx.life == Life::Stopped {
+            return None;
+        }
         while let Some(timer) = self.cx.timers.pop_due(self.cx.now) {
             self.fire(timer);
             self.work();

@@ -61,7 +61,7 @@ pub(super) fn label(config: &Config, terms: Terms, qos: QoS, retain: bool) -> La
 impl Broker {
     /// Publishes in the broker's own name. `like` gives the QoS and the retain flag.
     pub(super) fn announce(&mut self, topic: &[u8], payload: &[u8], like: Message<'_>) {
-        if topic::is_valid_name(topic) && self.cx.life != super::Life::Stopped {
+        if topic::is_valid_name(topic) {
             let message = Message { topic, payload, arrival: self.cx.arrival(), ..like };
             self.broadcast(&message, Source::default());
         }

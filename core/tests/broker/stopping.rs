@@ -64,3 +64,17 @@ fn the_work_of_a_group_of_clean_members_is_kept_as_dead_letters() {
     hub.stop_and_start();
     assert_eq!(hub.subscriber(DEAD_LETTERS, 1).drain().numbers(), list(0..1500));
 }
+
+#[test]
+fn nothing_is_stored_after_the_stop() {
+    let hub = Hub::default();
+    hub.connect(hello("a").expiring(10)).leave();
+    hub.input(Input::Stop);
+    assert!(hub.has_stopped());
+    let written = hub.disk().bytes_written;
+    for _ in 0..2 {
+        hub.wait(60);
+        hub.input(Input::Tick);
+    }
+    assert_eq!(hub.disk().bytes_written, written);
+}
