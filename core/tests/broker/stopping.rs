@@ -78,3 +78,16 @@ fn nothing_is_stored_after_the_stop() {
     }
     assert_eq!(hub.disk().bytes_written, written);
 }
+
+#[test]
+fn a_stop_hands_over_its_last_batch_although_a_sync_is_under_way() {
+    let hub = Hub::default();
+    let reader = hub.connect(hello("a").persistent()).subscribe("t", 1);
+    hub.hold_syncs();
+    let writer = hub.client();
+    writer.send_publish(msg("t", 1));
+    writer.vanish();
+    reader.ack(&reader.one());
+    hub.input(Input::Stop);
+    assert_eq!((hub.has_stopped(), hub.stored_messages()), (true, 0));
+}
