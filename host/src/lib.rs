@@ -1,7 +1,7 @@
 //! What both of Hikyaku's runtimes need from an operating system, so that both stay thin.
 //!
-//! Each module imports only those before it in this list: `log`, `store`, `config`, `error`, `transport`,
-//! `status`, `engine`, `program`.
+//! Each module imports only those before it in this list: `properties`, `log`, `store`, `config`, `error`,
+//! `transport`, `status`, `engine`, `program`.
 
 pub mod config;
 pub mod engine;
@@ -9,6 +9,7 @@ mod error;
 pub mod log;
 #[cfg(feature = "program")]
 pub mod program;
+mod properties;
 #[cfg(feature = "status")]
 mod status;
 #[cfg_attr(not(feature = "program"), allow(dead_code, reason = "parts of it serve only `hikyaku store`"))]

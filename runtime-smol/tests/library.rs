@@ -210,6 +210,27 @@ fn a_publish_waits_for_room_and_is_still_routed_if_its_future_is_dropped() {
 }
 
 #[test]
+fn a_client_can_feed_its_own_full_group() {
+    let store = tempfile::tempdir().unwrap();
+    smol::block_on(beside(with_tiny_group(store.path()), async |broker| {
+        let (mut client, mut pending) = (broker.connect("both", Session::Clean).await?, Vec::new());
+        client.subscribe("$share/g/jobs", AtLeastOnce).await?;
+        for number in 0..50 {
+            pending.push(client.start_publish("jobs", &[number], AtLeastOnce).await?);
+        }
+        for number in 0..50 {
+            let job = client.receive_unacknowledged().await?;
+            assert_eq!(job.message.payload, [number]);
+            client.acknowledge(job).await?;
+        }
+        for publish in pending {
+            client.finish_publish(publish).await?;
+        }
+        Ok(())
+    }));
+}
+
+#[test]
 fn a_stop_ends_a_publish_that_waits() {
     let store = tempfile::tempdir().unwrap();
     let outcome = smol::block_on(beside(with_tiny_group(store.path()), async |broker| {

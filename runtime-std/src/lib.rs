@@ -71,6 +71,22 @@ impl Client {
         block_on(self.0.retain(topic, payload, qos))
     }
 
+    /// Hands a message to the broker, and does not wait for its acknowledgement, so that many can share one sync.
+    /// It waits while the broker's `receive_maximum` of them are in flight.
+    pub fn start_publish(
+        &mut self,
+        topic: &str,
+        payload: &[u8],
+        qos: QoS,
+    ) -> Result<PendingPublish, ClientError> {
+        block_on(self.0.start_publish(topic, payload, qos))
+    }
+
+    /// Waits for the acknowledgement of a publish that this client has started.
+    pub fn finish_publish(&mut self, pending: PendingPublish) -> Result<(), ClientError> {
+        block_on(self.0.finish_publish(pending))
+    }
+
     /// Subscribes to a filter, which may be shared.
     pub fn subscribe(&mut self, filter: &str, qos: QoS) -> Result<(), ClientError> {
         block_on(self.0.subscribe(filter, qos))
@@ -81,9 +97,26 @@ impl Client {
         block_on(self.0.unsubscribe(filter))
     }
 
-    /// Waits for the next message, and acknowledges it. Stopping the broker ends the wait.
+    /// Waits for the next message, and acknowledges it at once. Stopping the broker ends the wait.
     pub fn receive(&mut self) -> Result<Message, ClientError> {
         block_on(self.0.receive())
+    }
+
+    /// Waits for the next message. The broker keeps it until it is [acknowledged](Self::acknowledge) or
+    /// [refused](Self::refuse). Several may be held at once, and answered in any order.
+    pub fn receive_unacknowledged(&mut self) -> Result<Delivery, ClientError> {
+        block_on(self.0.receive_unacknowledged())
+    }
+
+    /// Tells the broker that a message has been dealt with.
+    pub fn acknowledge(&mut self, delivery: Delivery) -> Result<(), ClientError> {
+        block_on(self.0.acknowledge(delivery))
+    }
+
+    /// Answers a message with error 0x80. A group makes a dead letter of it, or with `share_retry_refused` tries it
+    /// again later. Any other subscription drops it.
+    pub fn refuse(&mut self, delivery: Delivery) -> Result<(), ClientError> {
+        block_on(self.0.refuse(delivery))
     }
 
     /// QoS 0 messages dropped because 4 MiB of them already waited for [`receive`](Self::receive).

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use hikyaku_core::codec::{Connect, Packet, Properties, Version};
+use hikyaku_core::codec::{Connect, Packet, Properties, Publish, Version, property};
 use hikyaku_std::QoS::{AtLeastOnce, AtMostOnce, ExactlyOnce};
-use hikyaku_std::rules::{Address, Bridge};
+use hikyaku_std::rules::{Address, Bridge, DeclaredGroup};
 use hikyaku_std::{Client, ClientError, Levels, Listener, Message, Reason, Server, Session, Settings};
 
 fn settings(store: Option<&Path>) -> Settings {
@@ -245,4 +245,106 @@ fn a_port_in_use_is_named() {
     let port = taken.local_addr().unwrap().port();
     let failure = Server::start(Settings { listeners: vec![Listener::local(port)], ..settings(None) });
     assert!(failure.err().unwrap().to_string().contains(&format!("port {port}")));
+}
+
+/// A broker with the group `$share/g/jobs`, and a client that has published jobs 0 to 2.
+fn with_jobs(store: Option<&Path>, qos: hikyaku_std::QoS) -> (Server, Client) {
+    let mut settings = settings(store);
+    settings.broker.sharing.declared.push(DeclaredGroup { name: "g".into(), filter: "jobs".into() });
+    let server = Server::start(settings).unwrap();
+    let mut boss = server.connect("boss", Session::Clean).unwrap();
+    (0..3).for_each(|number| boss.publish("jobs", &[number], qos).unwrap());
+    (server, boss)
+}
+
+fn worker(server: &Server, session: Session) -> Client {
+    let mut worker = server.connect("worker", session).unwrap();
+    worker.subscribe("$share/g/jobs", ExactlyOnce).unwrap();
+    worker
+}
+
+#[test]
+fn only_what_a_worker_has_not_acknowledged_comes_again() {
+    for (qos, session) in [(AtLeastOnce, Session::Clean), (ExactlyOnce, Session::Persistent)] {
+        let (server, mut boss) = with_jobs(None, qos);
+        let mut first = worker(&server, session);
+        let [stale, done, _] = [(); 3].map(|()| first.receive_unacknowledged().unwrap());
+        first.acknowledge(done).unwrap();
+        // The answer shows that the broker has read the acknowledgement.
+        first.unsubscribe("nothing").unwrap();
+        drop(first);
+
+        let mut second = worker(&server, session);
+        assert_eq!(second.acknowledge(stale), Err(ClientError::Refused(Reason::PACKET_ID_NOT_FOUND)));
+        boss.publish("jobs", &[3], qos).unwrap();
+        assert_eq!([(); 3].map(|()| second.receive().unwrap().payload), [[0], [2], [3]]);
+    }
+}
+
+#[test]
+fn a_refused_job_becomes_a_dead_letter_that_says_why() {
+    for qos in [AtLeastOnce, ExactlyOnce] {
+        let (server, mut boss) = with_jobs(None, qos);
+        let mut worker = worker(&server, Session::Clean);
+        let job = worker.receive_unacknowledged().unwrap();
+        worker.refuse(job).unwrap();
+        boss.subscribe("$share/dead/$dead/#", AtLeastOnce).unwrap();
+        let letter = boss.receive_unacknowledged().unwrap();
+        assert_eq!((&*letter.message.topic, &*letter.message.payload), ("$dead/g/jobs", &[0][..]));
+        let reason = ("reason".into(), "refused with 0x80 (unspecified error)".into());
+        assert!(letter.properties.user_properties.contains(&reason), "{letter:?}");
+    }
+}
+
+#[test]
+fn a_delivery_shows_every_property() {
+    use property::Value::{Bytes, Number, Pair};
+    let (server, mut reader) = start();
+    reader.subscribe("t", AtMostOnce).unwrap();
+    let mut encoded = Vec::new();
+    for (id, value) in [
+        (property::PAYLOAD_FORMAT, Number(1)),
+        (property::MESSAGE_EXPIRY, Number(3600)),
+        (property::CONTENT_TYPE, Bytes(b"text/plain")),
+        (property::RESPONSE_TOPIC, Bytes(b"answers")),
+        (property::CORRELATION_DATA, Bytes(b"\xFF")),
+        (property::USER_PROPERTY, Pair("unit", "C")),
+        (property::USER_PROPERTY, Pair("unit", "K")),
+    ] {
+        property::put(&mut encoded, id, value);
+    }
+    let mut bytes = b"\x10\x0E\0\x04MQTT\x05\x02\0\0\0\0\x01c".to_vec();
+    let publish = Publish { topic: b"t", properties: Properties(&encoded), ..Publish::default() };
+    Packet::Publish(publish).encode(Version::V5, &mut bytes);
+    let mut outsider = TcpStream::connect(server.handle().addresses()[0]).unwrap();
+    outsider.write_all(&bytes).unwrap();
+
+    let found = reader.receive_unacknowledged().unwrap().properties;
+    assert_eq!((found.payload_format, found.correlation_data), (Some(1), Some(vec![0xFF])));
+    assert_eq!([found.content_type.unwrap(), found.response_topic.unwrap()], ["text/plain", "answers"]);
+    assert_eq!(found.user_properties, [("unit".into(), "C".into()), ("unit".into(), "K".into())]);
+    assert!(found.expiry_interval.is_some_and(|seconds| (3000..=3600).contains(&seconds)));
+}
+
+#[test]
+fn many_publishes_are_in_flight_within_the_receive_maximum_and_each_has_its_own_answer() {
+    let store = tempfile::tempdir().unwrap();
+    let mut settings = settings(Some(store.path()));
+    settings.broker.limits.receive_maximum = 8;
+    let server = Server::start(settings).unwrap();
+    let mut reader = server.connect("reader", Session::Persistent).unwrap();
+    reader.subscribe("t", AtLeastOnce).unwrap();
+    // The second writer resumes the first one's session.
+    for qos in [AtLeastOnce, ExactlyOnce] {
+        let mut writer = server.connect("writer", Session::Persistent).unwrap();
+        let topic = |number| if number == 50 { "$SYS/denied" } else { "t" };
+        let pending = Vec::from_iter((0..100).map(|it| writer.start_publish(topic(it), &[it], qos).unwrap()));
+        for (number, publish) in pending.into_iter().enumerate().rev() {
+            let refusal = (number == 50).then_some(ClientError::Refused(Reason::NOT_AUTHORIZED));
+            assert_eq!(writer.finish_publish(publish).err(), refusal);
+        }
+        (0..100).filter(|&it| it != 50).for_each(|it| assert_eq!(reader.receive().unwrap().payload, [it]));
+        let foreign = writer.start_publish("other", b"", qos).unwrap();
+        assert_eq!(reader.finish_publish(foreign), Err(ClientError::Refused(Reason::PACKET_ID_NOT_FOUND)));
+    }
 }

@@ -42,7 +42,7 @@ use hikyaku_core::{Action, Broker, ConnectionId, Input, Instant, Peer};
 pub use socket2::Socket;
 
 use self::accept::{Accepted, Listeners, Throttle};
-pub use self::client::{Client, ClientError, Message, Session};
+pub use self::client::{Client, ClientError, Delivery, Message, PendingPublish, Session};
 use self::command::Command;
 use self::connection::{ClientHandshake, Connection, Phase};
 use self::connections::{Connections, READ_QUANTUM};
@@ -64,8 +64,9 @@ pub mod api {
     pub use hikyaku_core::codec::{QoS, Reason};
     pub use hikyaku_core::{Login, config as rules, log::Levels, status};
 
-    pub use super::{ClientError, Handle, Message, Options, Session};
+    pub use super::{ClientError, Delivery, Handle, Message, Options, PendingPublish, Session};
     pub use crate::config::{self, Listener, Settings};
+    pub use crate::properties::Properties;
     pub use crate::store::Error as StoreError;
     pub use crate::{Error, log};
 }
