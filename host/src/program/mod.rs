@@ -2,10 +2,12 @@
 
 mod account;
 mod arguments;
+mod backup;
 mod check;
 mod daemon;
 mod explain;
 mod passwd;
+mod progress;
 mod service;
 mod status;
 mod store;

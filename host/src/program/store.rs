@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::{Failure, account, failed};
+use super::{Failure, account, backup, failed};
 use crate::config::{Settings, Source};
 use crate::store;
 
-/// Look into a broker's store, or empty a queue
+/// Look into a broker's store, back it up, or empty a queue
 #[derive(clap::Args)]
 pub(super) struct Command {
     /// The broker's configuration file
@@ -20,17 +20,35 @@ pub(super) struct Command {
     #[arg(long, value_name = "FOLDER", global = true, conflicts_with_all = ["file", "port"])]
     dir: Option<PathBuf>,
     #[command(subcommand)]
-    command: store::Command,
+    job: Job,
+}
+
+#[derive(clap::Subcommand)]
+enum Job {
+    #[command(flatten)]
+    Queues(store::Command),
+    /// Make a copy that works as a persistence_location
+    Backup {
+        /// A new or empty folder
+        #[arg(value_name = "DIR")]
+        to: PathBuf,
+    },
 }
 
 impl Command {
     pub fn run(self, out: &mut impl Write) -> Result<(), Failure> {
         let source = Source { file: self.file, ports: Vec::from_iter(self.port), ..Source::default() };
         let folder = folder_of(&source.read()?.settings, self.dir.as_deref()).map_err(failed)?;
-        if matches!(self.command, store::Command::Purge { .. }) {
-            account::become_owner_of(&folder)?;
+        match self.job {
+            Job::Backup { to } => backup::of_closed(&folder, &to, out),
+            Job::Queues(command) => {
+                if matches!(command, store::Command::Purge { .. }) {
+                    account::become_owner_of(&folder)?;
+                }
+                command.run(&folder, out)
+            }
         }
-        self.command.run(&folder, out).map_err(failed)
+        .map_err(failed)
     }
 }
 

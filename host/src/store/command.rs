@@ -1,30 +1,31 @@
 //! `hikyaku store`: looking into a store, and emptying a queue.
 
 mod contents;
+pub(crate) mod output;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use data_encoding::BASE64;
-use hikyaku_core::codec::{Properties, QoS, property};
+use hikyaku_core::Message;
+use hikyaku_core::codec::QoS;
 use hikyaku_core::log::{Escaped, Level};
 use hikyaku_core::store::{Change, ChangeWriter, Load, LoadTicket, Record};
-use hikyaku_core::{Instant, Message};
-use serde_json::{Value, json};
 
 use self::contents::{Contents, Tally};
+use self::output::{message_json, write_json_line, write_purged};
 use super::files::Files;
+use super::folder::files_of_store;
 use super::name::{DAMAGED, Name};
+use super::problems::Problems;
 use super::queues::ALL;
-use super::{Disk, Error, Folder, Options, Store};
-use crate::lock;
+use super::{Error, Folder, Store};
 
 /// Works on a store without a broker.
 #[derive(Clone, Debug, PartialEq, Eq, clap::Subcommand)]
 pub enum Command {
-    /// List sessions, queues, parked topics, sizes and damage, and change nothing
+    /// List sessions, queues, lanes, parked topics, sizes and damage, and change nothing
     Inspect,
     /// Write a queue's messages as JSON lines, and change nothing
     Export {
@@ -41,11 +42,9 @@ pub enum Command {
 impl Command {
     /// Runs the command on the store in a folder. Only `inspect` may run beside a broker.
     pub fn run(self, folder: &Path, out: &mut dyn Write) -> Result<(), Error> {
-        let Some(names) = files_of_store(folder)? else {
-            return Err(Error::Command(format!("there is no store in {}", folder.display())));
-        };
-        let problems = Arc::default();
-        let read = || read_store(Folder::unlocked(folder), &problems);
+        let names = files_of_store(folder)?.ok_or_else(|| Error::no_store(folder))?;
+        let problems = Problems::default();
+        let read = || problems.read_store(Folder::unlocked(folder));
         let mut out = BufWriter::new(out);
         match self {
             Self::Inspect => {
@@ -57,7 +56,7 @@ impl Command {
                 inspect(&mut read()?, &mut out)?;
                 let aside = names.iter().filter(|name| name.ends_with(DAMAGED));
                 let aside = aside.map(|name| format!("{} has been set aside.", Escaped(name)));
-                let lines: Vec<_> = lock(&problems).iter().cloned().chain(aside).collect();
+                let lines: Vec<_> = problems.lines().into_iter().chain(aside).collect();
                 writeln!(out, "\nDamage: {}", if lines.is_empty() { "none" } else { "found" })?;
                 lines.iter().try_for_each(|line| writeln!(out, "  {line}"))?;
                 return Ok(out.flush()?);
@@ -65,16 +64,13 @@ impl Command {
             Self::Export { .. } if Folder::is_in_use(folder) => return Err(Error::Locked(folder.into())),
             Self::Export { queue } => export(&mut read()?, &queue, &mut out)?,
             Self::Purge { queue } => {
-                let mut store = read_store(Folder::lock(folder)?, &problems)?;
+                let mut store = problems.read_store(Folder::lock(folder)?)?;
                 purge(&mut store, &queue, &mut out)?;
                 store.close()?;
             }
         }
         out.flush()?;
-        match Vec::from_iter(lock(&problems).clone()).join("\n") {
-            lines if lines.is_empty() => Ok(()),
-            lines => Err(Error::Command(format!("done, but the store has problems:\n{lines}"))),
-        }
+        problems.into_outcome()
     }
 }
 
@@ -84,33 +80,14 @@ pub fn parked_topics(folder: &Path) -> Result<Vec<String>, Error> {
     if files_of_store(folder)?.is_none() {
         return Ok(Vec::new());
     }
-    let contents = Contents::read(&mut read_store(Folder::unlocked(folder), &Arc::default())?)?;
+    let contents = Contents::read(&mut Problems::default().read_store(Folder::unlocked(folder))?)?;
     Ok(contents.parked.keys().map(|&queue| contents.describe_parked(queue)).collect())
-}
-
-/// The names of all the files in a folder, if it holds a store.
-fn files_of_store(folder: &Path) -> Result<Option<Vec<String>>, Error> {
-    let unusable = |cause| Error::Unusable(folder.into(), cause);
-    if !folder.try_exists().map_err(unusable)? {
-        return Ok(None);
-    }
-    let names = Folder::unlocked(folder).list().map_err(unusable)?;
-    Ok(names.iter().any(|name| Name::parse(name).is_some()).then_some(names))
 }
 
 /// The newest format among these files, which is the one that a broker must know to open the store.
 fn format_of(folder: &Path, names: &[String]) -> Option<u32> {
     let files = Files::new(Box::new(Folder::unlocked(folder)), Arc::new(|_, _| ()));
     names.iter().filter_map(|name| files.read(Name::parse(name)?).ok()?.header().ok()?.0).max()
-}
-
-/// Reads the store in a folder, and collects the errors and warnings that it logs, then or later.
-fn read_store(folder: Folder, problems: &Arc<Mutex<BTreeSet<String>>>) -> Result<Store, Error> {
-    let problems = Arc::clone(problems);
-    let log = move |level, line: String| {
-        lock(&problems).extend((level <= Level::Warning).then(|| line.trim_start_matches("Store: ").into()));
-    };
-    Store::read(Box::new(folder), Options::new(fastrand::u64(..)), Arc::new(log))
 }
 
 fn inspect(store: &mut Store, out: &mut impl Write) -> io::Result<()> {
@@ -132,6 +109,10 @@ fn inspect(store: &mut Store, out: &mut impl Write) -> io::Result<()> {
         let (subscriptions, Tally { count, bytes }) = (queue.subscriptions, contents.messages(number));
         writeln!(out, "{number:>6}  {kind:<7}  {subscriptions:>13}  {count:>10}  {bytes:>12}  {name}")?;
     }
+    if !lanes.is_empty() {
+        writeln!(out, "\nLanes, which are counted with their bridges above:")?;
+    }
+    lanes.keys().try_for_each(|&queue| writeln!(out, "{queue:>6}  {}", contents.describe_lane(queue)))?;
     if !parked.is_empty() {
         writeln!(out, "\nParked topics, which are counted with their bridges above:")?;
     }
@@ -154,7 +135,7 @@ fn export(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Err
     })?;
     let stamp = store.stamp();
     let mut write = |store: &Store, message: &[u8]| match Message::decode(message) {
-        Ok(message) => writeln!(out, "{}", to_json(&message, |time| stamp.wall_at(time))),
+        Ok(message) => write_json_line(out, &message_json(&message, stamp)),
         Err(error) => {
             store.log(Level::Error, error.to_string());
             Ok(())
@@ -172,43 +153,6 @@ fn export(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Err
         }
     }
     Ok(())
-}
-
-fn to_json(message: &Message<'_>, unix_millis: impl Fn(Instant) -> Option<u64>) -> Value {
-    use property::Value::{Bytes, Number, Pair};
-    let text = String::from_utf8_lossy;
-    let mut object = json!({
-        "topic": text(message.topic),
-        "qos": message.qos as u8,
-        "retain": message.retain,
-        "client_id": text(message.origin.client_id),
-        "username": message.origin.username.map(text),
-        "arrived_ms": unix_millis(message.arrival.time()),
-        "expiry_interval": message.expiry,
-    });
-    match str::from_utf8(message.payload) {
-        Ok(payload) => object["payload"] = payload.into(),
-        Err(_) => object["payload_base64"] = BASE64.encode(message.payload).into(),
-    }
-    let mut pairs = Vec::new();
-    for found in Properties(message.properties).iter() {
-        let (name, value): (_, Value) = match found {
-            (property::PAYLOAD_FORMAT, Number(format)) => ("payload_format", format.into()),
-            (property::CONTENT_TYPE, Bytes(kind)) => ("content_type", text(kind).into()),
-            (property::RESPONSE_TOPIC, Bytes(topic)) => ("response_topic", text(topic).into()),
-            (_, Bytes(data)) => ("correlation_data_base64", BASE64.encode(data).into()),
-            (_, Pair(name, value)) => {
-                pairs.push(json!([name, value]));
-                continue;
-            }
-            _ => continue,
-        };
-        object[name] = value;
-    }
-    if !pairs.is_empty() {
-        object["user_properties"] = pairs.into();
-    }
-    object
 }
 
 fn purge(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Error> {
@@ -243,9 +187,5 @@ fn purge(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Erro
     store.apply_changes(batch.finish());
     store.sync()?;
     while store.step() {}
-    writeln!(out, "Deleted {} messages.", contents.messages(wanted).count - kept)?;
-    if kept > 0 {
-        writeln!(out, "Kept {kept} whose QoS 2 delivery has begun.")?;
-    }
-    Ok(())
+    Ok(write_purged(out, contents.messages(wanted).count - kept, kept)?)
 }

@@ -1,7 +1,7 @@
 //! The store's errors.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::frame;
 use super::owner::Owner;
@@ -40,6 +40,9 @@ pub enum Error {
         /// Its format.
         version: u32,
     },
+    /// The folder holds a backup that was interrupted, or is still being made.
+    #[error("{0} holds a backup that was never finished: use another backup")]
+    IncompleteBackup(PathBuf),
     /// Mosquitto's database is there, but cannot be imported.
     #[error("cannot import {0}: {1}. To start without it, move it away")]
     Import(PathBuf, String),
@@ -49,4 +52,10 @@ pub enum Error {
     /// Reading or writing failed.
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl Error {
+    pub(super) fn no_store(folder: &Path) -> Self {
+        Self::Command(format!("there is no store in {}", folder.display()))
+    }
 }

@@ -4,16 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use hikyaku_core::log::Level;
 
 use super::disk::Disk;
 use super::frame::{Header, Reader, Writer};
 use super::name::{DAMAGED, Kind, Name, UNFINISHED};
+use crate::lock;
 
 /// Takes the store's log lines.
 pub type Log = Arc<dyn Fn(Level, String) + Send + Sync>;
+
+/// The files that a backup has yet to open, with the lengths that it needs. They are not deleted until then.
+pub type Pinned = Arc<Mutex<BTreeMap<Name, u64>>>;
 
 /// The last journal with a torn end is kept under this name. Every power cut may make one, so only one is kept.
 const LAST_TORN: &str = "last-torn.journal.damaged";
@@ -26,6 +30,8 @@ pub struct Files {
     sizes: BTreeMap<Name, u64>,
     /// Files that are no longer in use, and have yet to be deleted or set aside. Journals sort first.
     obsolete: BTreeSet<Name>,
+    /// One for each backup that is under way.
+    pins: Vec<Weak<Mutex<BTreeMap<Name, u64>>>>,
     /// Files that will be set aside, and not deleted, once they are obsolete.
     damaged: BTreeSet<Name>,
     /// A journal whose end was being written when the broker stopped.
@@ -36,8 +42,8 @@ pub struct Files {
 
 impl Files {
     pub fn new(disk: Box<dyn Disk>, log: Log) -> Self {
-        let (random, (sizes, obsolete, damaged)) = (fastrand::Rng::with_seed(0), Default::default());
-        Self { disk, log, random, sizes, obsolete, damaged, torn: None, is_incomplete: false }
+        let (random, (sizes, obsolete, pins, damaged)) = (fastrand::Rng::with_seed(0), Default::default());
+        Self { disk, log, random, sizes, obsolete, pins, damaged, torn: None, is_incomplete: false }
     }
 
     /// Finds the store's files on the disk, and returns their names in order.
@@ -208,13 +214,32 @@ impl Files {
         covered.into_iter().for_each(|name| self.mark_obsolete(name));
     }
 
+    /// Keeps the files that are in use now from being deleted.
+    pub fn pin(&mut self) -> Pinned {
+        let pinned = Arc::new(Mutex::new(self.sizes.clone()));
+        self.pins.retain(|pins| pins.strong_count() > 0);
+        self.pins.push(Arc::downgrade(&pinned));
+        pinned
+    }
+
+    pub fn unpin_all(&mut self) {
+        self.pins.clear();
+    }
+
+    /// Whether there is an obsolete file that can be deleted now.
     pub fn has_obsolete(&self) -> bool {
-        !self.obsolete.is_empty()
+        self.next_obsolete().is_some()
+    }
+
+    fn next_obsolete(&self) -> Option<Name> {
+        let is_pinned =
+            |name| self.pins.iter().filter_map(Weak::upgrade).any(|it| lock(&it).contains_key(name));
+        self.obsolete.iter().find(|name| !is_pinned(*name)).copied()
     }
 
     /// Deletes or sets aside one obsolete file, and says whether there was one.
     pub fn remove_obsolete(&mut self) -> io::Result<bool> {
-        let Some(&name) = self.obsolete.first() else { return Ok(false) };
+        let Some(name) = self.next_obsolete() else { return Ok(false) };
         let outcome = if self.is_damaged(name) {
             // If a power cut undid the renaming, the index would be rebuilt again and more messages repeated.
             let renamed = self.disk.rename(&name.to_string(), &name.with(DAMAGED));

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use super::disk::{Disk, File};
 use super::error::Error;
+use super::name::{INCOMPLETE, Name};
 use super::sectors::BadSectors;
 
-const LOCK: &str = "hikyaku.lock";
+pub const LOCK: &str = "hikyaku.lock";
 /// How long a part of a file must stay unreadable before its records count as lost.
 pub const BAD_SECTOR_DELAY: Duration = Duration::from_secs(60);
 
@@ -53,11 +54,36 @@ impl Folder {
         self.is_locked().then(|| self.path.join(name)).ok_or_else(lost)
     }
 
+    /// Keeps brokers out of a folder until the result is dropped, and makes no file there. A folder that has no
+    /// lock's file has never had a broker.
+    pub(super) fn lock_shared(path: &Path) -> Result<Option<fs::File>, Error> {
+        let lock = match fs::File::open(path.join(LOCK)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => opened.map_err(|cause| Error::Unusable(path.into(), cause))?,
+        };
+        match lock.try_lock_shared() {
+            Ok(()) => Ok(Some(lock)),
+            Err(TryLockError::WouldBlock) => Err(Error::Locked(path.into())),
+            Err(TryLockError::Error(cause)) => Err(Error::Unusable(path.into(), cause)),
+        }
+    }
+
     /// Whether a broker has the folder now.
     pub(super) fn is_in_use(path: &Path) -> bool {
-        let held = |lock: fs::File| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
-        fs::File::open(path.join(LOCK)).is_ok_and(held)
+        matches!(Self::lock_shared(path), Err(Error::Locked(_)))
     }
+}
+
+/// The names of all the files in a folder, if it holds a store. An unfinished backup is an error.
+pub fn files_of_store(folder: &Path) -> Result<Option<Vec<String>>, Error> {
+    let names = match Folder::unlocked(folder).list() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        listed => listed.map_err(|cause| Error::Unusable(folder.into(), cause))?,
+    };
+    if names.iter().any(|name| name == INCOMPLETE) {
+        return Err(Error::IncompleteBackup(folder.into()));
+    }
+    Ok(names.iter().any(|name| Name::parse(name).is_some()).then_some(names))
 }
 
 /// A new folder survives a power cut only once its parent has been synced.
@@ -68,7 +94,7 @@ fn make_folder(path: &Path) -> io::Result<()> {
     path.ancestors().skip(1).take(missing).try_for_each(sync_folder)
 }
 
-fn sync_folder(path: &Path) -> io::Result<()> {
+pub fn sync_folder(path: &Path) -> io::Result<()> {
     fs::File::open(path)?.sync_all()
 }
 

@@ -7,6 +7,8 @@
 //! as a *table*. Memory holds the messages of the current journal and an index of the runs. A message for many
 //! queues is stored once, and *shared* by their runs. `docs/store-format.md` describes the bytes.
 
+#[cfg(feature = "program")]
+mod backup;
 mod clock;
 #[cfg(feature = "program")]
 mod command;
@@ -27,6 +29,8 @@ mod name;
 mod options;
 mod owner;
 mod parts;
+#[cfg(feature = "program")]
+mod problems;
 mod queues;
 mod recovery;
 mod run;
@@ -40,8 +44,6 @@ mod state;
 mod table;
 mod thread;
 
-#[cfg(feature = "program")]
-pub use self::command::{Command, parked_topics};
 pub use self::error::Error;
 pub use self::files::Log;
 pub use self::owner::Owner;
@@ -49,6 +51,11 @@ pub use self::settings::Settings;
 pub use self::start::{Opened, open};
 pub use self::state::Store;
 pub use self::thread::StoreThread;
+#[cfg(feature = "program")]
+pub use self::{
+    backup::{Backup, Manifest, Snapshot},
+    command::{Command, parked_topics},
+};
 // For tests, which drive a store themselves and on other disks.
 #[doc(hidden)]
 pub use self::{

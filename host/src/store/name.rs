@@ -7,6 +7,11 @@ pub const UNFINISHED: &str = ".new";
 /// Ends the name of a file that has been set aside.
 pub const DAMAGED: &str = ".damaged";
 
+/// This file is in the folder while an import is unfinished, so that the next start begins it again.
+pub const IMPORTING: &str = "hikyaku.importing";
+/// This file is in a backup's folder until the backup is finished.
+pub const INCOMPLETE: &str = "hikyaku.incomplete";
+
 /// What a file holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {

@@ -8,13 +8,10 @@ use hikyaku_core::log::Level;
 use hikyaku_core::store::Batch;
 use hikyaku_core::{Broker, Config, Instant};
 
-use super::folder::BAD_SECTOR_DELAY;
+use super::folder::{BAD_SECTOR_DELAY, files_of_store};
 use super::mosquitto::{self, Summary, Unreadable};
-use super::name::Name;
+use super::name::{IMPORTING, Name};
 use super::{BadSectors, Disk, Error, Folder, Log, Options, Settings, Store};
-
-/// This file is in the folder while an import is unfinished, so that the next start begins it again.
-const IMPORTING: &str = "hikyaku.importing";
 
 /// A store, and the broker that it held.
 pub struct Opened {
@@ -29,6 +26,8 @@ pub struct Opened {
 /// Locks a store's folder and recovers the broker in it. A first start imports Mosquitto's database.
 pub fn open(settings: &Settings, config: Config, seed: u64, log: Log) -> Result<Opened, Error> {
     log(Level::Information, format!("Store: using {}.", settings.folder.display()));
+    // This refuses an unfinished backup, before anything is written to it.
+    files_of_store(&settings.folder)?;
     let bad_sectors = BadSectors::after(BAD_SECTOR_DELAY);
     let open = || {
         let folder = Folder::lock(&settings.folder)?;

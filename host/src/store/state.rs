@@ -197,6 +197,10 @@ impl Store {
         journal.verify(files);
         space.replenish(files);
         if let Ok(free) = files.disk().free_bytes() {
+            // New messages need the last of the room more than a backup does.
+            if free < space.options().reserve_bytes() || !space.has_reserve() {
+                files.unpin_all();
+            }
             let room = free.saturating_add(files.total_bytes()) / 2;
             // Small changes are not worth reporting.
             if room.abs_diff(self.health.room) > self.health.room / 256 {
@@ -242,6 +246,11 @@ impl Store {
 
     pub(super) fn files(&self) -> &Files {
         &self.parts.files
+    }
+
+    #[cfg(feature = "program")]
+    pub(super) fn pin_files(&mut self) -> super::files::Pinned {
+        self.parts.files.pin()
     }
 
     pub(super) fn log(&self, level: Level, line: String) {

@@ -1,5 +1,6 @@
 //! The store against `MemoryStore`, its model, on simulated and real disks.
 
+mod backup;
 mod broker;
 mod commands;
 mod compaction;

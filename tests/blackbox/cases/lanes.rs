@@ -46,6 +46,11 @@ fn lanes_are_shown_everywhere_and_survive_a_kill(program: Program) {
     edge.stop(Signal::KILL);
     let (_, exported) = run(&mut edge.command(&["store", "-c", "broker.conf", "export", "hub"]));
     assert_eq!(exported.matches("\"topic\"").count(), 102, "{exported}");
+    let (_, listed) = run(&mut edge.command(&["store", "-c", "broker.conf", "inspect"]));
+    for (lane, policy) in [("urgent", "oldest_first"), ("state", "latest_only")] {
+        let start = format!("  bridge hub, lane {lane}, 1 message (");
+        assert!(listed.lines().any(|line| line.contains(&start) && line.ends_with(policy)), "{listed}");
+    }
     edge.start();
     eventually("the backlog", || status(&edge, "")["bridges"]["list"][0]["backlog"]["messages"] == 102);
     link.mend();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use hikyaku_core::config::BacklogPolicy;
 use hikyaku_core::log::Escaped;
 use hikyaku_core::status::ParkReason;
 use hikyaku_core::store::Record;
@@ -14,8 +15,8 @@ pub(super) struct Contents {
     pub queues: BTreeMap<u64, Queue>,
     /// By the number of their own queues.
     pub parked: BTreeMap<u64, Parked>,
-    /// The number of each lane's queue, and that of its bridge's.
-    pub lanes: BTreeMap<u64, u64>,
+    /// By the number of their own queues.
+    pub lanes: BTreeMap<u64, Lane>,
     pub retained: Tally,
     pub wills: Tally,
     pub unreadable: u64,
@@ -27,6 +28,15 @@ pub(super) struct Queue {
     pub owner: Option<(&'static str, String)>,
     pub subscriptions: u64,
     messages: Tally,
+}
+
+/// A queue of one of a bridge's lanes.
+pub(super) struct Lane {
+    /// The number of the bridge's queue.
+    bridge: u64,
+    /// Empty for the bridge's own lane.
+    name: Vec<u8>,
+    policy: BacklogPolicy,
 }
 
 /// A topic that a bridge has parked.
@@ -81,10 +91,10 @@ impl Contents {
                 self.queue(session);
                 self.parked.insert(queue, Parked { bridge: session, topic: topic.into(), reason });
             }
-            Record::Lane { queue, session, .. } => {
+            Record::Lane { queue, session, name, policy } => {
                 self.queue(queue);
                 self.queue(session);
-                self.lanes.insert(queue, session);
+                self.lanes.insert(queue, Lane { bridge: session, name: name.into(), policy });
             }
             Record::Subscription { session, .. } => self.queue(session).subscriptions += 1,
             Record::InFlight { session: queue, message: Some(message), .. }
@@ -115,7 +125,7 @@ impl Contents {
     /// A queue, between those of its parked topics and its lanes. A topic's parked messages are older than the rest.
     pub fn with_parts(&self, queue: u64) -> Vec<u64> {
         let parked = self.parked.iter().filter(|(_, parked)| parked.bridge == queue);
-        let lanes = self.lanes.iter().filter(|(_, bridge)| **bridge == queue).map(|(&number, _)| number);
+        let lanes = self.lanes.iter().filter(|(_, lane)| lane.bridge == queue).map(|(&number, _)| number);
         parked.map(|(&number, _)| number).chain([queue]).chain(lanes).collect()
     }
 
@@ -130,10 +140,22 @@ impl Contents {
     }
 
     pub fn describe_parked(&self, queue: u64) -> String {
-        let (Parked { bridge, topic, reason }, Tally { count, bytes }) =
-            (&self.parked[&queue], &self.queues[&queue].messages);
-        let bridge = self.queues[bridge].owner.as_ref().map_or("-", |(_, name)| name);
-        let noun = if *count == 1 { "message" } else { "messages" };
-        format!("bridge {bridge}, topic '{}', {count} {noun} ({bytes} bytes): {reason}", Escaped(topic))
+        let Parked { bridge, topic, reason } = &self.parked[&queue];
+        format!("{}: {reason}", self.describe_part(*bridge, &format!("topic '{}'", Escaped(topic)), queue))
+    }
+
+    pub fn describe_lane(&self, queue: u64) -> String {
+        let Lane { bridge, name, policy } = &self.lanes[&queue];
+        let lane = if name.is_empty() { "its own lane".into() } else { format!("lane {}", Escaped(name)) };
+        let policy =
+            BacklogPolicy::NAMES.iter().find(|(_, named)| named == policy).map_or("", |(name, _)| name);
+        format!("{}: {policy}", self.describe_part(*bridge, &lane, queue))
+    }
+
+    fn describe_part(&self, bridge: u64, part: &str, queue: u64) -> String {
+        let bridge = self.queues[&bridge].owner.as_ref().map_or("-", |(_, name)| name);
+        let Tally { count, bytes } = self.queues[&queue].messages;
+        let noun = if count == 1 { "message" } else { "messages" };
+        format!("bridge {bridge}, {part}, {count} {noun} ({bytes} bytes)")
     }
 }
