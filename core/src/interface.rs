@@ -3,6 +3,7 @@
 use alloc::boxed::Box;
 use alloc::string::String;
 
+use crate::admin;
 use crate::config::{Address, Config, ListenerId, Secret};
 use crate::ids::{BridgeId, ConnectionId};
 use crate::log::Level;
@@ -52,6 +53,9 @@ pub enum Input<'a> {
         /// The message.
         payload: &'a [u8],
     },
+    /// An operator's command, with a number of the driver's choice that its [`Action::Reply`] repeats.
+    #[cfg(feature = "admin")]
+    Command(u64, admin::Command),
     /// A new configuration. Queues are kept, and so are the links of unchanged bridges.
     Reconfigure(Box<Config>),
     /// Disconnect everybody and store what is left. [`Action::Stopped`] tells when that is done.
@@ -85,6 +89,8 @@ pub enum Action {
     Store(Batch),
     /// Read from a queue, after applying every earlier batch, and answer with [`Input::Loaded`].
     Load(Load),
+    /// The answer to the operator's command with this number.
+    Reply(u64, Box<Result<admin::Reply, admin::Error>>),
     /// Log a line. Clients' text in it is escaped, and it holds no secret.
     Log(Level, String),
     /// After [`Input::Stop`]: every connection is closed and every batch has been handed out. Sync the

@@ -5,7 +5,10 @@
 
 #![no_std]
 #![forbid(unsafe_code)]
-#![cfg_attr(not(feature = "store"), allow(dead_code, unused_imports, reason = "only `Recovery` uses them"))]
+#![cfg_attr(
+    not(all(feature = "admin", feature = "store")),
+    allow(dead_code, unused_imports, reason = "only `Recovery` and commands use them")
+)]
 
 extern crate alloc;
 
@@ -13,9 +16,11 @@ extern crate alloc;
 
 // Plain data and containers.
 pub mod acl;
+pub mod admin;
 pub mod codec;
 mod collections;
 pub mod config;
+mod dead_letter;
 mod ids;
 mod interface;
 pub mod log;
@@ -50,6 +55,7 @@ pub use broker::Broker;
 #[cfg(feature = "store")]
 pub use broker::Recovery;
 pub use config::Config;
+pub use dead_letter::DeadLetter;
 pub use ids::ConnectionId;
 pub use interface::{Action, Buffer, Compression, Input, Login, LoginTicket, Peer, Verdict};
 pub use message::{Arrival, Message, Origin};

@@ -18,6 +18,12 @@ pub(crate) fn split_level(topic: &[u8]) -> (&[u8], Option<&[u8]>) {
     }
 }
 
+/// A topic's first `count` levels, or all of it if it has no more.
+pub(crate) fn first_levels(topic: &[u8], count: usize) -> &[u8] {
+    let len: usize = levels(topic).take(count).map(|level| level.len() + 1).sum();
+    &topic[..len.saturating_sub(1)]
+}
+
 /// Whether the text holds `+` or `#`.
 pub fn has_wildcard(text: &[u8]) -> bool {
     text.iter().fold(false, |found, &byte| found | (byte == b'+') | (byte == b'#'))

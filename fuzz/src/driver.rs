@@ -222,7 +222,8 @@ impl Driver {
             Action::Log(_, line) => {
                 assert!(!line.contains(char::is_control), "a log line is not escaped: {line:?}");
             }
-            Action::Stopped => {
+            Action::Reply(..) => {}
+Action::Stopped => {
                 assert!(self.wires.is_empty(), "a connection is open after Stopped");
                 self.has_stopped = true;
             }

@@ -2,14 +2,13 @@
 
 use alloc::format;
 use alloc::string::{String, ToString};
-use alloc::vec::Vec;
 
 use super::lanes::{self, OWN};
 use super::parking::ParkedTopic;
 use super::{Bridge, Forwarder};
-use crate::Arrival;
 use crate::accounts::Amount;
-use crate::acl::BRIDGES;
+use crate::{Arrival, DeadLetter};
+
 use crate::config::{BacklogPolicy, WhenFull};
 use crate::context::Context;
 use crate::ids::{Owner, ParkedId};
@@ -75,9 +74,8 @@ impl Bridge {
     }
 
     /// The part of a dead letter's topic that says where it comes from.
-    fn dead_letter_source(&self) -> Vec<u8> {
-        let name = self.config.name.bytes().map(|byte| if b"/+#\0".contains(&byte) { b'_' } else { byte });
-        BRIDGES.iter().copied().chain(*b"/").chain(name).collect()
+    pub(super) fn dead_letter_source(&self) -> String {
+        DeadLetter::source_of_bridge(&self.config.name)
     }
 }
 
@@ -119,7 +117,12 @@ impl Forwarder<'_> {
         if let Owner::Group(id) = owner {
             return self.groups[id].settle(self.cx, entry, settlement);
         } else if let Settlement::DeadLetter(reason) = settlement {
-            reason.publish(self.cx, self.bridge, &self.bridge.dead_letter_source(), entry.message.get());
+            let letter = DeadLetter {
+                source: &self.bridge.dead_letter_source(),
+                options: entry.options,
+                ..DeadLetter::default()
+            };
+            reason.publish(self.cx, self.bridge, letter, entry.message.get());
         }
         if self.bridge.lanes.is_active() && matches!(settlement, Settlement::Lost(_)) {
             self.bridge.lanes.count_dropped(self.bridge.lane_of_queue(owner));
@@ -209,8 +212,9 @@ impl Forwarder<'_> {
         if self.session.connection().is_none() {
             self.drop_expired();
             self.wake_if_idle();
+        } else {
+            self.load_tails();
         }
-        self.load_tails();
     }
 
     #[inline]

@@ -117,7 +117,7 @@ impl Forwarder<'_> {
             Some(delivery) => {
                 (delivery.packet_id, delivery.dup) = (spare_id, false);
                 if delivery.is_stored {
-                    delivery.store(self.cx, number, self.groups.name_of(delivery.group));
+                    delivery.store(self.cx, number, self.groups.name_and_number(delivery.group));
                 }
             }
             None => {}

@@ -6,9 +6,11 @@
 //! | Dialling | [`dial`], [`handshake`] | [`negotiation`], [`subscriptions`] |
 //! | An open link | [`link`] | [`liveness`], [`silence`] |
 //! | Its queues | [`backlog`] | [`lanes`] |
+//! | An operator's commands | [`admin`] | |
 //! | Messages that fail | [`refusals`], [`retry`] | [`parking`], [`schedule`], [`throttle`], [`hang_ups`] |
 //! | What a new link makes up for | [`exactly_once`], [`retained`], [`retained_set`] | [`retained_states`] |
 
+mod admin;
 mod backlog;
 mod backoff;
 mod dial;

@@ -228,7 +228,7 @@ impl Forwarder<'_> {
             let delivery =
                 Delivery { entry, options, group: None, parked: Some(id), lane: None, is_stored, ..delivery };
             if is_stored {
-                delivery.store(self.cx, self.session.number(), &[]);
+                delivery.store(self.cx, self.session.number(), None);
             }
             self.hold(delivery);
         }

@@ -218,6 +218,11 @@ impl RetainedStates {
         }
     }
 
+    /// Makes the next retained set include the values that have crossed this link.
+    pub fn forget_what_has_crossed(&mut self) {
+        self.fetches = self.fetches.wrapping_add(1).max(1);
+    }
+
     pub fn begin_fetch(&mut self, now: Instant) {
         (self.fetches, self.fetch_ends) = (self.fetches.wrapping_add(1).max(1), now + LATE_FETCH);
         if !core::mem::replace(&mut self.is_catching_up, true) {

@@ -277,7 +277,7 @@ impl Forwarder<'_> {
     }
 
     /// Returns whether the topic had no message left.
-    pub(super) fn unpark_if_empty(&mut self, id: ParkedId) -> bool {
+    pub fn unpark_if_empty(&mut self, id: ParkedId) -> bool {
         let Some(topic) = self.bridge.parking.get(id).filter(|topic| topic.queue().total().len == 0) else {
             return false;
         };

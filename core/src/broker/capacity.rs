@@ -73,7 +73,7 @@ impl Broker {
 
     /// Whether a group or bridge has room for `size` more bytes, once expired messages are out of the way.
     #[inline]
-    fn has_room_in(&mut self, owner: Owner, size: usize) -> bool {
+    pub(super) fn has_room_in(&mut self, owner: Owner, size: usize) -> bool {
         self.level(owner).has_room_for(size) || {
             match owner {
                 Owner::Group(id) => self.dispatcher(id).drop_expired(),
@@ -100,7 +100,7 @@ impl Broker {
 
     /// Whether this is a bridge with `local_cleansession` whose link is down.
     #[inline]
-    fn queues_nothing_now(&self, owner: Owner) -> bool {
+    pub(super) fn queues_nothing_now(&self, owner: Owner) -> bool {
         self.bridge_of(owner)
             .map(|id| &self.bridges[id])
             .is_some_and(|it| it.is_clean() && self.sessions[it.session()].connection().is_none())

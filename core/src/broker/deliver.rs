@@ -7,7 +7,7 @@ use crate::bridge::{Next, Retry};
 use crate::codec::{Ack, AckKind, QoS, Result};
 use crate::ids::{BridgeId, Owner, SessionId};
 use crate::message::SharedMessage;
-use crate::queue::{DeadLetterReason, Entry, Settlement};
+use crate::queue::{Entry, Settlement};
 use crate::session::{Acknowledged, Delivery, DeliveryState, Scan, SendError, Sent, Via};
 use crate::status::Loss;
 use crate::store::DeliveryOptions;
@@ -30,9 +30,12 @@ impl Broker {
             (Acknowledged::Message(delivery, reason), Some(bridge)) => {
                 self.forwarder(bridge).acknowledged(delivery, reason)
             }
-            // A refusal is final [MQTT-4.4.0-2] [MQTT-4.8.2-6].
             (Acknowledged::Message(delivery, reason), None) if reason.is_error() => {
-                self.abandon(id, delivery, Loss::Rejected, DeadLetterReason::Refused(reason))
+                match session.complete(&mut self.cx, &mut self.connections, delivery) {
+                    (Owner::Group(group), entry) => self.dispatcher(group).take_refused(id, entry, reason),
+                    // A refusal is final [MQTT-4.4.0-2].
+                    (owner, entry) => self.settle(owner, entry, Settlement::Lost(Loss::Rejected)),
+                }
             }
             (Acknowledged::Message(delivery, _), None) => {
                 let (owner, entry) = session.complete(&mut self.cx, &mut self.connections, delivery);

@@ -112,7 +112,7 @@ impl Broker {
                 delivery.entry.unstore(&mut self.cx.journal, queue.map_or(number, |queue| queue.id()));
             }
             delivery.is_stored = true;
-            delivery.store(&mut self.cx, number, self.groups.name_of(delivery.group));
+            delivery.store(&mut self.cx, number, self.groups.name_and_number(delivery.group));
         }
     }
 }

@@ -3,6 +3,8 @@
 //! A PUBLISH goes through [`receive`], [`publish`] and [`route`], perhaps waits in a queue, and leaves
 //! through [`deliver`] or its group.
 
+#[cfg(feature = "admin")]
+mod admin;
 mod bridges;
 mod capacity;
 mod connections;
@@ -76,6 +78,8 @@ pub struct Broker {
     groups: Groups,
     bridges: Slab<BridgeId, Bridge>,
     sys: sys::Sys,
+    #[cfg(feature = "admin")]
+    commands: admin::Commands,
     buffers: route::Buffers,
     /// Messages up to this one were queued before the start.
     last_recovered: Arrival,
@@ -107,6 +111,8 @@ impl Broker {
             groups: Groups::default(),
             bridges: Slab::default(),
             sys: sys::Sys::default(),
+            #[cfg(feature = "admin")]
+            commands: admin::Commands::default(),
             buffers: route::Buffers::default(),
             last_recovered: Arrival::default(),
             store_id: None,
@@ -140,6 +146,8 @@ impl Broker {
             Input::Announce { topic, payload } => {
                 self.announce(Message { topic: topic.as_bytes(), payload, ..Message::default() })
             }
+            #[cfg(feature = "admin")]
+            Input::Command(id, command) => self.command(id, command),
             Input::Reconfigure(config) => self.reconfigure(*config),
             Input::Stop => self.stop(),
         }
@@ -226,10 +234,16 @@ impl Broker {
         self.sessions.committed(&self.cx);
         self.connections.committed(&mut self.cx);
         self.cx.work.wake_postponed(&mut self.cx.timers);
+        #[cfg(feature = "admin")]
+        self.send_replies();
     }
 
     fn loaded(&mut self, loaded: Loaded) {
         self.cx.journal.loaded(&mut self.cx.budget, loaded.ticket);
+        #[cfg(feature = "admin")]
+        if loaded.ticket.owner.is_none() {
+            return self.page_loaded(loaded);
+        }
         let Some(owner) = loaded.ticket.owner.filter(|owner| self.exists(*owner)) else { return };
         let (queue, cx) = self.queue(owner);
         cx.turn.spend(loaded.items.len());

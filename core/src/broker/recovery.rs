@@ -82,7 +82,7 @@ impl Recovery {
             Record::Parked { queue, topic, .. } => {
                 topic::is_valid_name(topic).then_some((queue, 0)).ok_or(Corrupt)?
             }
-            Record::Lane { queue, .. } => (queue, 0),
+            Record::Lane { queue, .. } | Record::Retry { queue, .. } => (queue, 0),
             Record::RetainedState { session, .. }
             | Record::RemoteFilter { session, .. }
             | Record::LaneLayouts { session, .. } => (session, 0),
@@ -93,6 +93,9 @@ impl Recovery {
                 (session, packet_id.into())
             }
             Record::Replay { session, until, .. } => (session, until),
+            Record::InFlight { place: Some((_, position)), .. } if position >> 56 != 0 => {
+                return Err(Corrupt);
+            }
             Record::InFlight { session, order, message: None, .. } => (session, order),
             Record::InFlight { session, order, message: Some(message), .. } => {
                 check(message).map(|_| (session, order))?
@@ -213,6 +216,13 @@ impl Recovery {
         broker
     }
 
+    fn group(&self, number: u64) -> Option<GroupId> {
+        match self.owners.get(&number) {
+            Some(&Owner::Group(id)) => Some(id),
+            _ => None,
+        }
+    }
+
     fn session(&self, number: u64) -> Option<SessionId> {
         match self.owners.get(&number) {
             Some(&Owner::Session(id)) => Some(id),
@@ -234,16 +244,16 @@ impl Recovery {
         }
     }
 
-    /// Adds a group that has already ended, to turn messages whose owner is gone into dead letters.
-    fn ended_group(&mut self, name: &[u8], number: u64, is_durable: bool) -> GroupId {
+    /// Adds a group that has already ended, to turn messages whose owner is gone into dead letters. Its `pattern` is
+    /// empty if it is not known.
+    fn ended_group(&mut self, name: &[u8], pattern: &[u8], number: u64, is_durable: bool) -> GroupId {
         let name = if topic::is_valid_name(name) && !name.contains(&b'/') { name } else { LOST };
-        let filter = Filter { share: Some(name), pattern: b"#" };
-        self.broker.groups.add(&mut self.broker.cx, filter, number, is_durable)
+        self.broker.groups.add(&mut self.broker.cx, Filter { share: Some(name), pattern }, number, is_durable)
     }
 
     fn owner_of_queue(&mut self, number: u64) -> Owner {
         let known = self.owners.get(&number).copied();
-        let owner = known.unwrap_or_else(|| Owner::Group(self.ended_group(LOST, number, true)));
+        let owner = known.unwrap_or_else(|| Owner::Group(self.ended_group(LOST, &[], number, true)));
         self.owners.insert(number, owner);
         owner
     }
@@ -264,6 +274,9 @@ impl Recovery {
                 orphaned_wills.extend(orphan.map(|will| will.into_due(&self.broker.cx, session, None)));
             }
             Record::InFlight { message: Some(_), .. } => self.delivery(record),
+            Record::Retry { queue, arrival, attempts, due } if let Some(id) = self.group(queue) => {
+                self.broker.groups[id].recover_retry(&mut self.broker.cx, arrival, due, attempts)
+            }
             _ if self.attach(record).is_some() => {}
             _ => _ = self.broker.cx.journal.delete(record),
         }
@@ -306,27 +319,34 @@ impl Recovery {
         Some(())
     }
 
-    /// Restores a message that was in flight. One from a group stays with its member, and a stand-in group that has
-    /// ended counts it. If the member's session did not survive the restart, that group makes a dead letter of it.
+    /// Restores a message that was in flight. One from a group stays with its member. If the member's session did not
+    /// survive the restart, a stand-in group that has ended makes a dead letter of it.
     fn delivery(&mut self, record: Record<'_>) {
-        let Record::InFlight { session, packet_id, options, share, message: Some(message), .. } = record
+        let Record::InFlight { session, packet_id, options, share, place, message: Some(message), .. } =
+            record
         else {
             return;
         };
         let session = self
             .session(session)
             .filter(|&id| self.broker.sessions[id].can_recover_delivery() && options.qos > QoS::AtMostOnce);
-        let (owner, group) = match session {
-            Some(id) if share.is_empty() => (Owner::Session(id), None),
+        let place = place.and_then(|(queue, position)| Some((self.group(queue)?, position)));
+        let (owner, group) = match (session, place) {
+            (Some(id), _) if share.is_empty() => (Owner::Session(id), None),
+            (Some(_), Some((group, _))) => (Owner::Group(group), Some(group)),
             _ => {
+                let pattern = place.map(|(group, _)| self.broker.groups[group].filter().pattern.to_vec());
                 let number = self.broker.cx.next_number();
-                let group = self.ended_group(share, number, false);
+                let group = self.ended_group(share, &pattern.unwrap_or_default(), number, false);
                 (Owner::Group(group), Some(group))
             }
         };
-        let message = self.keep(message);
+        let entry = Entry::new(self.keep(message), options);
         let (queue, cx) = self.broker.queue(owner);
-        let entry = queue.adopt(cx, Entry::new(message, options));
+        let entry = match place {
+            Some((_, position)) => queue.recover_in_flight(cx, entry, position),
+            None => queue.adopt(cx, entry),
+        };
         let Some(id) = session else {
             queue.push_front(&mut cx.budget, entry);
             cx.journal.delete(record);

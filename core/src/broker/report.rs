@@ -70,7 +70,7 @@ impl Broker {
         longest.keys().map(|id| self.client_status(&self.sessions[id])).collect()
     }
 
-    fn client_status(&self, session: &Session) -> ClientStatus {
+    pub(super) fn client_status(&self, session: &Session) -> ClientStatus {
         let (origin, connection) =
             (session.identity().origin(), session.connection().map(|link| &self.connections[link]));
         let heard = connection.map_or(session.offline_since(), |it| it.last_heard(self.cx.now));

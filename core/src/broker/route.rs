@@ -6,6 +6,7 @@ use core::mem::take;
 
 use super::Broker;
 use crate::codec::{QoS, Reason};
+use crate::collections::Key;
 use crate::connection::{Need, Receipt};
 use crate::context::Context;
 use crate::ids::{FilterId, GroupId, Owner, SessionId};
@@ -24,6 +25,8 @@ pub(super) struct Buffers {
     pub properties: Vec<u8>,
     filters: Vec<FilterId>,
     targets: Vec<Target>,
+    /// For each slot of the session table, where that session's target last was.
+    places: Vec<u32>,
 }
 
 /// A client or bridge that is publishing now, and so can be refused or made to wait.
@@ -141,6 +144,16 @@ impl Broker {
         outcome.map(|commit| (reason, commit))
     }
 
+    /// Gives a message to one queue, which has been found to have room.
+    pub(super) fn route_to(&mut self, owner: Owner, options: DeliveryOptions, message: &Message<'_>) {
+        self.enqueue(
+            owner,
+            options,
+            &mut Routing { message, publisher: None, shared: None, is_last: true },
+            true,
+        );
+    }
+
     #[inline]
     fn find_targets(&mut self, message: &Message<'_>, from: Option<SessionId>, targets: &mut Vec<Target>) {
         self.buffers.filters.clear();
@@ -186,15 +199,9 @@ impl Broker {
 
     /// Leaves each such session one target, at the highest QoS. A bridge then gets one for each name that its rules give
     /// the topic on the remote broker.
-    fn merge_targets(&self, message: &Message<'_>, targets: &mut Vec<Target>) {
+    fn merge_targets(&mut self, message: &Message<'_>, targets: &mut Vec<Target>) {
         if self.buffers.filters.len() > 1 {
-            targets.sort_unstable_by_key(|it| {
-                (it.owner, u32::MAX - it.options.qos as u32, it.options.subscription_id)
-            });
-            targets.dedup_by(|later, first| {
-                later.owner == first.owner
-                    && matches!(first.owner, Owner::Session(id) if self.takes_one_copy(id))
-            });
+            self.drop_second_copies(targets);
         }
         for at in (0..targets.len()).rev() {
             let Some(bridge) = self.bridge_of(targets[at].owner) else { continue };
@@ -208,6 +215,28 @@ impl Broker {
             }
             targets.extend(copies);
         }
+    }
+
+    fn drop_second_copies(&mut self, targets: &mut Vec<Target>) {
+        let mut kept = 0;
+        for at in 0..targets.len() {
+            let target = targets[at];
+            if let Owner::Session(id) = target.owner
+                && self.takes_one_copy(id)
+            {
+                let (places, slot) = (&mut self.buffers.places, id.raw().index as usize);
+                places.resize(places.len().max(slot + 1), 0);
+                if let Some(first) =
+                    targets[..kept].get_mut(places[slot] as usize).filter(|it| it.owner == target.owner)
+                {
+                    first.options.qos = first.options.qos.max(target.options.qos);
+                    continue;
+                }
+                places[slot] = kept as u32;
+            }
+            (targets[kept], kept) = (target, kept + 1);
+        }
+        targets.truncate(kept);
     }
 
     /// Checks that all targets can take a publisher's message. Returns whether room to retain it has been found.
@@ -279,7 +308,7 @@ impl Broker {
     #[inline(never)]
     fn retain(&mut self, routing: &mut Routing<'_>, has_room: bool) -> Commit {
         let message = routing.with_origin(&self.sessions);
-        self.connections.wait_list_mut().retained_changed(message.topic, message.arrival);
+        self.connections.wait_list_mut().retained_changed(&self.cx, message.topic, message.arrival);
         self.retained.set(&mut self.cx, &message, has_room, |cx| routing.share(cx, &self.sessions))
     }
 
@@ -352,7 +381,7 @@ impl Broker {
 
     fn offer_to_group(&mut self, id: GroupId, routing: &mut Routing<'_>) {
         let message = routing.with_origin(&self.sessions);
-        let (key, size) = (self.groups[id].key(&self.cx, &message), message.encoded_len());
+        let (key, size) = (self.groups[id].key(&message), message.encoded_len());
         if let Some((member, options)) = self.dispatcher(id).assign_qos0(routing.message, key, size)
             && !self.sender(member).is_some_and(|mut sender| sender.pass_through(routing.message, options))
         {

@@ -6,7 +6,7 @@ use super::Broker;
 use crate::ConnectionId;
 use crate::ids::{Owner, SessionId};
 use crate::queue::{DeadLetterReason, Settlement};
-use crate::session::{Delivery, DueWill};
+use crate::session::DueWill;
 use crate::status::Loss;
 
 impl Broker {
@@ -20,12 +20,11 @@ impl Broker {
         let keeps_qos0 = self.queues_qos0_offline(id);
         let mut returned = self.sessions.go_offline(&mut self.cx, id, keeps_qos0);
         self.sessions[id].groups().into_iter().for_each(|group| self.dispatcher(group).member_went(id));
-        // A link that breaks is no evidence against a job. A bridge parks a job that makes its links break.
-        let is_failure = self.sessions[id].bridge().is_none();
+
         while let Some(&(group, _)) = returned.first() {
             let entries: Vec<_> =
                 returned.extract_if(.., |(its, _)| *its == group).map(|(_, entry)| entry).collect();
-            self.dispatcher(group).take_back(entries, is_failure);
+            self.dispatcher(group).take_back(id, entries);
         }
     }
 
@@ -62,28 +61,21 @@ impl Broker {
             return;
         }
         for delivery in self.sessions[id].in_flight_mut().take_all(&mut self.cx, cause) {
-            self.abandon(id, delivery, cause, DeadLetterReason::SessionEnded);
+            match self.sessions[id].complete(&mut self.cx, &mut self.connections, delivery) {
+                (Owner::Group(group), entry) => self.groups[group].give_up(
+                    &mut self.cx,
+                    entry,
+                    DeadLetterReason::SessionEnded,
+                    &self.sessions[id],
+                ),
+                (owner, entry) => self.settle(owner, entry, Settlement::Lost(cause)),
+            }
         }
         self.sessions[id].drop_replays(&mut self.cx);
         if let Some(bridge) = self.sessions[id].bridge() {
             self.forwarder(bridge).drop_other_queues(cause);
         }
         self.sessions[id].queue_mut().clear(&mut self.cx, cause);
-    }
-
-    /// Ends a delivery that has failed for good. A group keeps the message as a dead letter.
-    pub(super) fn abandon(
-        &mut self,
-        id: SessionId,
-        delivery: Delivery,
-        cause: Loss,
-        reason: DeadLetterReason,
-    ) {
-        let (owner, entry) = self.sessions[id].complete(&mut self.cx, &mut self.connections, delivery);
-        match owner {
-            Owner::Group(_) => self.settle(owner, entry, Settlement::DeadLetter(reason)),
-            _ => self.settle(owner, entry, Settlement::Lost(cause)),
-        }
     }
 
     pub(super) fn publish_will(&mut self, id: SessionId) {

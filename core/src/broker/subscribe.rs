@@ -81,7 +81,7 @@ impl Broker {
         Some(Filter { pattern, ..filter }.to_vec())
     }
 
-    fn subscription(&self, id: SessionId, filter: Filter<'_>) -> Option<Subscription> {
+    pub(super) fn subscription(&self, id: SessionId, filter: Filter<'_>) -> Option<Subscription> {
         match filter.share {
             None => self.subscriptions.get(filter.pattern, Owner::Session(id)),
             Some(_) => self.groups[self.groups.find(&self.cx, filter)?].subscription_of(id),
@@ -186,7 +186,7 @@ impl Broker {
     }
 
     /// A session's filters as it would write them, but with their mount point.
-    fn filters_of(&self, id: SessionId) -> Vec<Vec<u8>> {
+    pub(super) fn filters_of(&self, id: SessionId) -> Vec<Vec<u8>> {
         let shared = self.sessions[id].groups().into_iter().map(|group| self.groups[group].filter().to_vec());
         self.sessions[id].filters().map(|node| self.subscriptions.text(node)).chain(shared).collect()
     }

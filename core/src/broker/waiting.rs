@@ -111,7 +111,7 @@ impl Broker {
                 let (waited, list, bridge) =
                     (message.get(), self.connections.wait_list(), self.sessions[id].bridge());
                 let both_ways = bridge.is_some_and(|bridge| self.bridges[bridge].sends_out(waited.topic));
-                let retain = waited.retain && !list.is_outdated(&waited, both_ways);
+                let retain = waited.retain && !list.is_outdated(&self.cx, &waited, both_ways);
                 // The newer value takes its place, so that must be on disk before this one is acknowledged.
                 let after = if retain == waited.retain { Commit::NONE } else { self.cx.journal.latest() };
                 if self.cx.journal.pending(after) > Commit::NONE && self.cx.journal.is_failing() {
@@ -121,7 +121,12 @@ impl Broker {
                 let next = self.try_publish(from, &Message { retain, expiry, arrival, ..waited }, after)?;
                 if next.is_none() {
                     let local = bridge.is_none().then_some(arrival);
-                    self.connections.wait_list_mut().routed(need, &Message { retain, ..waited }, local);
+                    self.connections.wait_list_mut().routed(
+                        &self.cx,
+                        need,
+                        &Message { retain, ..waited },
+                        local,
+                    );
                 }
                 return Ok(next);
             }

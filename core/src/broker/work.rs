@@ -83,6 +83,7 @@ impl Broker {
             Timer::Connection(id) => self.connection_timer(id),
             Timer::Session(id) => self.check_offline_session(id),
             Timer::Bridge(id) => self.bridge_timer(id),
+            Timer::Group(id) => self.dispatcher(id).timer_fired(),
             Timer::RetainedSweep => self.retained.sweep(&mut self.cx),
             Timer::Sys if cfg!(feature = "sys") => self.sys_timer(),
             Timer::Sys => {}

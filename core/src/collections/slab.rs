@@ -136,7 +136,12 @@ impl<K: Key, T> Slab<K, T> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (K, &T)> + Clone {
-        self.slots.iter().zip(0..).filter_map(|(slot, index)| {
+        self.iter_from(0)
+    }
+
+    /// The values whose keys have this index or a higher one.
+    pub fn iter_from(&self, first: u32) -> impl Iterator<Item = (K, &T)> + Clone {
+        self.slots.iter().skip(first as usize).zip(first..).filter_map(|(slot, index)| {
             Some((K::wrap(RawKey { index, generation: slot.generation }), slot.value.as_ref()?))
         })
     }

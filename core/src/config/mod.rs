@@ -17,7 +17,7 @@ pub use self::bridge::{Address, Bridge, Restart, StartType};
 pub use self::lane::{BacklogPolicy, Lane, LaneSettings, Lanes, RateLimit};
 pub use self::limits::Limits;
 pub use self::rule::{Direction, Rule, RuleError, Way};
-pub use self::sharing::{DeclaredGroup, ShareSettings, Sharing, Strategy};
+pub use self::sharing::{DeclaredGroup, RetryDelay, ShareSettings, Sharing, Strategy};
 use crate::acl::Acl;
 use crate::codec::{QoS, Version};
 use crate::log::Levels;

@@ -40,6 +40,14 @@ pub struct ShareSettings {
     pub ack_timeout: Option<Duration>,
     /// Failed deliveries after which a message becomes a dead letter.
     pub max_attempts: u16,
+    /// How long a job that keeps failing waits between its attempts.
+    pub retry_delay: RetryDelay,
+    /// Whether a negative acknowledgement is a failed attempt, and does not make a dead letter at once.
+    pub retry_refused: bool,
+    /// The most of the group's messages that one member may have unacknowledged.
+    pub max_inflight_messages: Option<u16>,
+    /// How many of a topic's first levels [`Strategy::StickyTopic`] looks at, if not all.
+    pub sticky_levels: Option<u16>,
     /// Bytes that the group may hold.
     pub max_queued_bytes: u64,
     /// What happens to a new message when the group is full.
@@ -52,9 +60,29 @@ impl Default for ShareSettings {
             strategy: Strategy::RoundRobin,
             ack_timeout: Some(Duration::from_secs(300)),
             max_attempts: 20,
+            retry_delay: RetryDelay { base: Duration::from_secs(1), cap: Duration::from_secs(300) },
+            retry_refused: false,
+            max_inflight_messages: None,
+            sticky_levels: None,
             max_queued_bytes: 1 << 30,
             queue_full: WhenFull::Wait,
         }
+    }
+}
+
+/// A wait that doubles each time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RetryDelay {
+    /// The first wait.
+    pub base: Duration,
+    /// The longest.
+    pub cap: Duration,
+}
+
+impl RetryDelay {
+    /// The wait that follows this many earlier ones.
+    pub(crate) fn after(self, waits: u16) -> Duration {
+        self.base.saturating_mul(1 << waits.min(31)).min(self.cap)
     }
 }
 

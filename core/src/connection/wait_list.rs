@@ -1,13 +1,14 @@
 //! The publishers that wait for room. There is one line for each full queue, one for the store and one for memory.
 
-use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::mem::take;
 use core::time::Duration;
 
+use foldhash::fast::FixedState;
+use hashbrown::HashMap;
+
 use super::waiting::{Content, Place, WaitingPublish};
-use crate::budget::{Audit, Budget};
+use crate::budget::Audit;
 use crate::collections::{Ranking, SmallMap};
 use crate::context::{Alarm, Context, Timer};
 use crate::ids::Owner;
@@ -68,14 +69,19 @@ pub(crate) struct WaitList {
     last_ticket: u64,
     messages: usize,
     bytes: usize,
-    retained: BTreeMap<Box<[u8]>, RetainedTopic>,
+    /// By [`key`].
+    retained: HashMap<u64, RetainedTopic, FixedState>,
     /// Whether something has happened that may have made room.
     is_due: bool,
     alarm: Alarm,
 }
 
-fn topic_cost(topic: &[u8]) -> usize {
-    topic.len() + 2 * size_of::<(Box<[u8]>, RetainedTopic)>()
+/// The memory of one retained topic, in a table that has room to grow.
+const TOPIC_COST: usize = 3 * size_of::<(u64, RetainedTopic)>();
+
+/// The hash is secret, and far too wide for two waiting topics to share one by chance.
+fn key(cx: &Context, topic: &[u8]) -> u64 {
+    cx.hasher.scatter(0, topic)
 }
 
 impl WaitList {
@@ -162,10 +168,12 @@ impl WaitList {
     }
 
     /// Notes that a message which waited for `need` was routed. `local` is its new arrival, if a client published it.
-    pub fn routed(&mut self, need: Need, waited: &Message<'_>, local: Option<Arrival>) {
+    pub fn routed(&mut self, cx: &Context, need: Need, waited: &Message<'_>, local: Option<Arrival>) {
         self.lines.get_mut(need).into_iter().for_each(|line| line.edges_share += waited.encoded_len() as u64);
-        if let Some(topic) =
-            self.retained.get_mut(waited.topic).filter(|it| waited.retain && it.changed > waited.arrival)
+        if let Some(topic) = self
+            .retained
+            .get_mut(&key(cx, waited.topic))
+            .filter(|it| waited.retain && it.changed > waited.arrival)
         {
             // Messages that came while this one waited are still newer, and may replace its value.
             (topic.changed, topic.changed_here) = (waited.arrival, local.unwrap_or(topic.changed_here));
@@ -178,11 +186,11 @@ impl WaitList {
         line.edges_share.checked_sub(size as u64).map(|left| line.edges_share = left).is_some()
     }
 
-    pub(super) fn count_in(&mut self, budget: &mut Budget, publish: &WaitingPublish) {
+    pub(super) fn count_in(&mut self, cx: &mut Context, publish: &WaitingPublish) {
         (self.messages, self.bytes) = (self.messages + 1, self.bytes + publish.cost());
         if let Some(message) = publish.message().filter(|message| message.get().retain) {
-            let topic = self.retained.entry(message.topic().into()).or_insert_with(|| {
-                budget.charge(topic_cost(message.topic()));
+            let topic = self.retained.entry(key(cx, message.topic())).or_insert_with(|| {
+                cx.budget.charge(TOPIC_COST);
                 RetainedTopic::default()
             });
             topic.waiting += 1;
@@ -190,36 +198,42 @@ impl WaitList {
     }
 
     /// Removes a message from the totals, and frees it.
-    pub(super) fn count_out(&mut self, budget: &mut Budget, publish: WaitingPublish) {
+    pub(super) fn count_out(&mut self, cx: &mut Context, publish: WaitingPublish) {
         (self.messages, self.bytes) = (self.messages - 1, self.bytes - publish.cost());
         let Content::Message(message) = publish.content else { return };
-        if let Some(topic) = self.retained.get_mut(message.topic()).filter(|_| message.get().retain) {
+        let key = key(cx, message.topic());
+        if let Some(topic) = self.retained.get_mut(&key).filter(|_| message.get().retain) {
             topic.waiting -= 1;
             if topic.waiting == 0 {
-                self.retained.remove(message.topic());
-                budget.release(topic_cost(message.topic()));
+                self.retained.remove(&key);
+                cx.budget.release(TOPIC_COST);
             }
         }
-        budget.discard(message);
+        if self.retained.is_empty() {
+            self.retained = HashMap::default();
+        }
+        cx.budget.discard(message);
     }
 
     /// Notes a new retained value or a deletion, which older waiting messages must not replace.
     #[inline]
-    pub fn retained_changed(&mut self, topic: &[u8], arrival: Arrival) {
-        if let Some(topic) = self.retained.get_mut(topic) {
+    pub fn retained_changed(&mut self, cx: &Context, topic: &[u8], arrival: Arrival) {
+        if !self.retained.is_empty()
+            && let Some(topic) = self.retained.get_mut(&key(cx, topic))
+        {
             topic.changed = arrival;
         }
     }
 
     /// Whether a retained message that has waited would replace a newer value. If a bridge sends its topic `both_ways`,
     /// a local value that went out meanwhile counts as newer, as it replaces this one at the remote broker.
-    pub fn is_outdated(&self, waited: &Message<'_>, both_ways: bool) -> bool {
-        let topic = self.retained.get(waited.topic);
+    pub fn is_outdated(&self, cx: &Context, waited: &Message<'_>, both_ways: bool) -> bool {
+        let topic = self.retained.get(&key(cx, waited.topic));
         topic.is_some_and(|it| it.changed > waited.arrival || (both_ways && it.changed_here > waited.arrival))
     }
 
     pub fn audit(&self, audit: &mut Audit) {
-        audit.bytes += self.retained.keys().map(|topic| topic_cost(topic)).sum::<usize>();
+        audit.bytes += self.retained.len() * TOPIC_COST;
         assert!(!self.is_empty() || self.bytes == 0, "a message waits without its connection");
     }
 }

@@ -208,7 +208,7 @@ impl Connections {
                 Content::Refusal(refusal) => Content::Refusal(refusal),
             };
             let publish = WaitingPublish { receipt, content };
-            self.wait_list.count_in(&mut cx.budget, &publish);
+            self.wait_list.count_in(cx, &publish);
             waiting.packet_ids.insert(&mut cx.budget, receipt.packet_id);
             cx.budget.extend(&mut waiting.publishes).push_back(publish);
             cx.counters.waited += 1;
@@ -237,7 +237,7 @@ impl Connections {
         let Some(waiting) = connection.waiting.as_deref_mut() else { return Ok(()) };
         if let Some(publish) = waiting.publishes.pop_front() {
             waiting.packet_ids.remove(publish.receipt.packet_id);
-            self.wait_list.count_out(&mut cx.budget, publish);
+            self.wait_list.count_out(cx, publish);
         }
         let (count, has_overflowed) =
             (waiting.publishes.len(), matches!(waiting.pressure, Pressure::Overflowed(_)));
@@ -266,7 +266,7 @@ impl Connections {
         cx.budget.release(WaitingPublishes::COST);
         waiting.packet_ids.take(&mut cx.budget);
         for publish in cx.budget.take(&mut waiting.publishes) {
-            self.wait_list.count_out(&mut cx.budget, publish);
+            self.wait_list.count_out(cx, publish);
         }
     }
 }

@@ -6,7 +6,7 @@
 use alloc::collections::BTreeSet;
 
 use crate::Instant;
-use crate::ids::{BridgeId, ConnectionId, SessionId};
+use crate::ids::{BridgeId, ConnectionId, GroupId, SessionId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
@@ -15,6 +15,8 @@ pub(crate) enum Timer {
     /// Will delay and session expiry.
     Session(SessionId),
     Bridge(BridgeId),
+    /// Retries, and members that wait to be put to work.
+    Group(GroupId),
     Postponed,
     RetainedSweep,
     Sys,

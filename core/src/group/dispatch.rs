@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 
 use super::Group;
+use super::set_aside::Awaited;
 use crate::collections::Slab;
 use crate::config::WhenFull;
 use crate::connection::Connections;
@@ -47,11 +48,11 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
                 return self.cx.wait_for_memory(Owner::Group(self.group.id));
             }
         } else {
-            if self.group.newcomers.len() > 0 {
-                self.admit_newcomers();
-            }
             self.dispatch();
             self.drop_oldest();
+            if self.group.retries.len() > 0 {
+                self.group.end_stale_retries(self.cx);
+            }
         }
         self.load_tail();
     }
@@ -59,15 +60,32 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
     #[inline]
     fn dispatch(&mut self) {
         while !self.group.ready.is_empty()
-            && self.group.set_aside.waiting_bytes() <= self.cx.budget.head_size()
-            && let Some(entry) = self.group.queue.pop(&mut self.cx.budget)
+            && let Some(entry) = self.take_next()
         {
+            let group = &mut *self.group;
             if entry.message.has_expired(self.cx.now) {
-                self.group.settle(self.cx, entry, Settlement::Lost(Loss::Expired));
-            } else {
+                group.settle(self.cx, entry, Settlement::Lost(Loss::Expired));
+            } else if !group.may_hold_back() {
+                self.assign(entry);
+            } else if let Some(entry) = group.hold_back(self.cx, entry) {
                 self.assign(entry);
             }
         }
+    }
+
+    #[inline]
+    fn take_next(&mut self) -> Option<Entry> {
+        let (group, budget) = (&mut *self.group, &mut self.cx.budget);
+        if !group.held_keys.is_empty()
+            && let Some(entry) = group.set_aside.pop_waiting(budget, Awaited::Dispatch)
+        {
+            return Some(entry);
+        }
+        // What is waiting may be waiting for the next job, if that holds a key.
+        let may_go =
+            |next: &Entry| group.set_aside.waiting_bytes() <= budget.head_size() || group.has_taken_key(next);
+        group.queue.next().filter(|next| !group.retries.end_before(next) && may_go(next))?;
+        group.queue.pop(budget)
     }
 
     /// Sends an entry to a member. One that is found full is not asked again until it has room.
@@ -77,7 +95,9 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
         if bridge.is_some_and(|id| self.bridges[id].has_parked_job(entry.message.topic())) {
             return Err((entry, Miss::Unable));
         }
-        let must_wait = self.awaits_handover(member, &entry);
+        let window = self.group.settings.max_inflight_messages;
+        let must_wait = window.is_some_and(|most| self.sessions[member].holds_jobs(self.group.id, most))
+            || self.awaits_handover(member, &entry);
         let Group { id, name, queue, members, delivered, ready, settings, .. } = &mut *self.group;
         let Some(membership) = members.get_mut(&member) else { return Err((entry, Miss::Unable)) };
         let options =
@@ -109,7 +129,9 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
         match outcome {
             Ok(settled) => {
                 (membership.delivered, *delivered) = (membership.delivered + 1, *delivered + 1);
-                settled.into_iter().for_each(|entry| queue.settle(self.cx, entry, Settlement::Delivered));
+                settled
+                    .into_iter()
+                    .for_each(|entry| self.group.settle(self.cx, entry, Settlement::Delivered));
                 Ok(())
             }
             Err(entry) => {
@@ -119,15 +141,11 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
         }
     }
 
-    pub(super) fn set_aside(&mut self, member: Option<SessionId>, entry: Entry) {
-        self.group.set_aside.push(&mut self.cx.budget, &mut self.group.queue, member, entry);
-    }
-
     /// Serves a member that has room again. It first gets what was set aside for it or, in round robin, for any member.
     #[inline]
     pub fn member_has_room(&mut self, member: SessionId) {
-        let others = self.group.set_aside.members().take_while(|_| !self.group.is_sticky());
-        let others: Vec<_> = others.filter(|other| *other != member).collect();
+        let others = (!self.group.is_sticky()).then(|| self.group.set_aside.members());
+        let others: Vec<_> = others.into_iter().flatten().filter(|other| *other != member).collect();
         if self.group.must_reconsider {
             self.reconsider();
         }
@@ -139,7 +157,8 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
 
     /// Sends `member` what was set aside for `holder`. Returns whether it still has room.
     fn send_set_aside(&mut self, holder: SessionId, member: SessionId) -> bool {
-        while let Some(entry) = self.group.set_aside.pop_waiting(&mut self.cx.budget, holder) {
+        while let Some(entry) = self.group.set_aside.pop_waiting(&mut self.cx.budget, Awaited::Member(holder))
+        {
             if entry.message.has_expired(self.cx.now) {
                 self.group.settle(self.cx, entry, Settlement::Lost(Loss::Expired));
                 continue;
@@ -150,7 +169,7 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
                     self.group.queue.restore(self.cx, [entry].into())
                 }
                 Err((entry, miss)) => {
-                    self.group.set_aside.put_back(&mut self.cx.budget, holder, entry);
+                    self.group.set_aside.put_back(&mut self.cx.budget, Awaited::Member(holder), entry);
                     return matches!(miss, Miss::Unable);
                 }
             }

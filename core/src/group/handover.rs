@@ -42,14 +42,15 @@ impl<P> Dispatcher<'_, P> {
         let deliveries = session.into_iter().flat_map(|session| session.in_flight().iter());
         deliveries
             .filter(|it| it.group == Some(self.group.id))
-            .map(|it| self.group.key(self.cx, &it.entry.message.get()))
+            .map(|it| self.group.key(&it.entry.message.get()))
     }
 
     /// Notes who holds which key, as the members are about to change.
     pub(super) fn begin_handovers(&mut self) {
         let (group, mut seen) = (&*self.group, FewKeys::default());
         // One that has left the group may still be working on its last messages.
-        let candidates = group.online.iter().copied().chain(group.handovers.holders.keys());
+        let candidates =
+            group.online.iter().copied().chain(group.newcomers.keys()).chain(group.handovers.holders.keys());
         let holders = candidates
             .take_while(|_| group.is_sticky() && group.has_entries_out())
             .filter(|it| seen.insert(*it));
@@ -70,7 +71,7 @@ impl<P> Dispatcher<'_, P> {
         if self.group.handovers.holders.is_empty() {
             return false;
         }
-        let key = self.group.key(self.cx, &entry.message.get());
+        let key = self.group.key(&entry.message.get());
         let first = self.group.handovers.holders.first_from(key);
         let Some((_, holder)) = first.filter(|&(held, holder)| held == key && holder != member) else {
             return false;

@@ -1,14 +1,14 @@
 //! Members that join, leave, come online and go offline, and what that does to the messages that were meant for them.
 
-use alloc::vec::Vec;
 use core::iter::from_fn;
 use core::mem::take;
 use core::time::Duration;
 
+use super::set_aside::Awaited;
 use super::{Dispatcher, MEMBER_COST, Member};
 use crate::codec::QoS;
-use crate::ids::{Owner, SessionId};
-use crate::queue::{DeadLetterReason, Entry, Settlement};
+use crate::context::Alarm;
+use crate::ids::SessionId;
 use crate::subscriptions::Subscription;
 
 impl<P> Dispatcher<'_, P> {
@@ -31,26 +31,35 @@ impl<P> Dispatcher<'_, P> {
     pub fn leave(&mut self, member: SessionId) {
         self.member_went(member);
         self.group.members.remove(&member);
+        self.group.members.shrink_to(2 * self.group.members.len());
         self.cx.budget.release(MEMBER_COST);
         self.sessions[member].leave(self.group.id);
     }
 
     pub fn member_came(&mut self, member: SessionId) {
         self.group.newcomers.insert(member);
-        self.admit_newcomers();
+        self.offer_again();
     }
 
-    /// Puts new members to work. That means offering all that was set aside again. If that is a lot, the next ones
-    /// wait a little, so that a client which comes and goes in a loop cannot take all the broker's time.
-    pub(super) fn admit_newcomers(&mut self) {
+    pub fn timer_fired(&mut self) {
+        self.group.alarm = Alarm::default();
+        self.offer_again();
+    }
+
+    /// Puts any new members to work, and offers all that was set aside again. If that is a lot the group then rests, so
+    /// that neither retries nor a client that comes and goes in a loop can take all the broker's time.
+    fn offer_again(&mut self) {
         let (group, now) = (&mut *self.group, self.cx.now);
-        if now < group.next_admission {
-            return self.cx.wake_after(Owner::Group(group.id), group.next_admission.since(now));
+        if now < group.rests_until {
+            return group.reconsider_at(self.cx, now);
         }
-        let set_aside = group.set_aside.unclaimed_len() + group.set_aside.waiting_bytes() / 256;
-        let pause = Duration::from_millis((set_aside as u64 + group.queue.skipped_len()) / 100);
-        group.next_admission = now + pause.min(Duration::from_secs(10));
-        self.begin_handovers();
+        let (skipped, in_memory) =
+            (group.queue.skipped(), group.set_aside.unclaimed_len() + group.set_aside.waiting_bytes() / 256);
+        let steps = in_memory as u64 + skipped.len + skipped.bytes / 4096;
+        group.rests_until = now + Duration::from_millis(steps / 100).min(Duration::from_secs(10));
+        if group.newcomers.len() > 0 {
+            self.begin_handovers();
+        }
         for member in take(&mut self.group.newcomers).keys() {
             self.group.online.insert(member);
             self.group.ready.insert(member);
@@ -65,9 +74,13 @@ impl<P> Dispatcher<'_, P> {
         group.newcomers.remove(member);
         group.online.remove(&member);
         group.ready.remove(&member);
-        let waiting = from_fn(|| group.set_aside.pop_waiting(&mut self.cx.budget, member)).collect();
+        let waiting =
+            from_fn(|| group.set_aside.pop_waiting(&mut self.cx.budget, Awaited::Member(member))).collect();
         group.queue.restore(self.cx, waiting);
         group.wake(self.cx);
+        // A QoS 2 job stays with a member that is offline, and so does its sticky key.
+        group.must_reconsider |= group.is_sticky()
+            && self.sessions[member].in_flight().iter().any(|it| it.group == Some(group.id));
         self.update_ring(member);
     }
 
@@ -76,39 +89,21 @@ impl<P> Dispatcher<'_, P> {
         self.group.ring.update(self.cx, &self.sessions[member], belongs);
     }
 
-    /// Takes back what a member did not acknowledge. Only the oldest message counts as a failed attempt, so that one
-    /// which crashes workers does not take its neighbours with it.
-    pub fn take_back(&mut self, mut entries: Vec<Entry>, is_failure: bool) {
-        if let Some(oldest) = entries.first_mut().filter(|_| is_failure && self.cx.is_running()) {
-            oldest.attempts = oldest.attempts.saturating_add(1);
-            if oldest.attempts >= self.group.settings.max_attempts {
-                let settlement = Settlement::DeadLetter(DeadLetterReason::Attempts);
-                self.group.settle(self.cx, entries.remove(0), settlement);
-            }
-        }
-        self.group.redeliveries += entries.len() as u64;
-        self.group.queue.restore(self.cx, entries);
-        if self.group.is_sticky() {
-            // Later messages with the same keys may have been set aside for their next member.
-            self.reconsider();
-            self.group.handovers.wake_successors(self.cx);
-        }
-        self.group.wake(self.cx);
-    }
-
     /// Puts all that was set aside back in the queue, as who can take what has changed.
-    pub(super) fn reconsider(&mut self) {
+    pub fn reconsider(&mut self) {
         let (id, group) = (Some(self.group.id), &mut *self.group);
         let entries = group.set_aside.take_all(&mut self.cx.budget);
         group.queue.restore(self.cx, entries);
-        if group.queue.has_skipped() {
+        if group.queue.needs_rewind() {
             // Only an online session can have a message in flight that is still in the store's copy of the queue.
             let online = self.connections.sessions().map(|session| &self.sessions[session]);
             let in_flight = online.flat_map(|session| session.in_flight().iter()).filter(|it| it.group == id);
             group.queue.rewind(&mut self.cx.budget, in_flight.map(|it| &it.entry));
         }
+        group.retries.reconsider();
         group.must_reconsider = false;
         group.wake(self.cx);
+        self.hold_keys_in_flight();
     }
 
     /// Applies the settings that a start or a reload has given the group.
@@ -132,12 +127,13 @@ impl<P> Dispatcher<'_, P> {
     }
 
     /// Stores the group with all its messages, unless it is stored already.
-    fn make_durable(&mut self) {
+    pub fn make_durable(&mut self) {
         if self.group.queue.is_durable() || !self.cx.journal.has_store() {
             return;
         }
         self.group.queue.set_durable(self.cx, true);
         self.cx.journal.put(self.group.record());
+        self.group.retries.store_all(self.cx, &self.group.queue);
         let (group, journal) = (&*self.group, &mut self.cx.journal);
         for session in self.connections.sessions().take_while(|_| group.has_entries_out()) {
             for delivery in self.sessions[session].deliveries_mut().filter(|it| it.group == Some(group.id)) {

@@ -1,37 +1,47 @@
 //! Shared subscriptions (MQTT 5 section 4.8.2). A group owns one queue, and its members pull from it.
 //!
-//! [`strategy`] chooses the member for a message, [`dispatch`] sends it, and [`members`] follows who is online.
+//! [`strategy`] chooses the member for a message, [`dispatch`] sends it, and [`members`] follows who is online. A message
+//! that fails waits in [`retry`], and [`order`] and [`handover`] keep a sticky key in order.
 
 mod dispatch;
 mod handover;
 mod members;
+mod order;
 mod report;
+mod retry;
 mod set_aside;
 mod strategy;
 mod table;
 
 use alloc::boxed::Box;
-use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::collections::BTreeSet;
 use core::fmt;
+
+use foldhash::fast::FixedState;
+use hashbrown::HashMap;
 
 pub(crate) use self::dispatch::Dispatcher;
 use self::handover::Handovers;
+use self::order::HeldKeys;
+use self::retry::Retries;
 use self::set_aside::SetAside;
 use self::strategy::Ring;
 pub(crate) use self::table::Groups;
-use crate::Instant;
 use crate::accounts::Amount;
 use crate::budget::Audit;
 use crate::collections::FewKeys;
 use crate::config::{ShareSettings, WhenFull};
-use crate::context::Context;
+use crate::context::{Alarm, Context, Timer};
+use crate::dead_letter::valid_text;
 use crate::ids::{FilterId, GroupId, Owner, SessionId};
 use crate::log::Escaped;
-use crate::queue::{Entry, Placement, Queue, QueueLevel, Settlement};
-use crate::session::Sessions;
+use crate::queue::{DeadLetterReason, Entry, Placement, Queue, QueueLevel, Settlement};
+use crate::session::{Session, Sessions};
+use crate::store::DeliveryOptions;
 use crate::store::Record;
 use crate::subscriptions::Subscription;
 use crate::topic::Filter;
+use crate::{DeadLetter, Instant};
 
 /// The built-in group in which dead letters wait.
 const DEAD_LETTERS: Filter<'static> = Filter { share: Some(b"dead"), pattern: b"$dead/#" };
@@ -56,12 +66,16 @@ pub(crate) struct Group {
     set_aside: SetAside,
     /// Whether what was set aside must be offered again before anything else is sent.
     must_reconsider: bool,
+    /// Doing that takes time if much is set aside. So for retries and new members it is not done again before this.
+    rests_until: Instant,
+    alarm: Alarm,
+    retries: Retries,
+    held_keys: HeldKeys,
 
-    members: BTreeMap<SessionId, Member>,
+    members: HashMap<SessionId, Member, FixedState>,
     online: BTreeSet<SessionId>,
-    /// Members that have connected, and become online at `next_admission`.
+    /// Members that have connected, and become online once the group has rested.
     newcomers: FewKeys<SessionId>,
-    next_admission: Instant,
     /// Online members that have not been found full. The others have this group among their stalled ones.
     ready: BTreeSet<SessionId>,
     /// Whose turn it was last.
@@ -118,6 +132,16 @@ impl Group {
         self.queue.total() != self.queue.waiting()
     }
 
+    pub fn has_entries_in_flight(&self) -> bool {
+        let Self { queue, set_aside, .. } = self;
+        queue.total().bytes > queue.waiting().bytes + queue.skipped().bytes + set_aside.bytes() as u64
+    }
+
+    /// The entries that have left its queue, are in memory and are not in flight.
+    pub fn set_aside(&self) -> impl Iterator<Item = &Entry> {
+        self.set_aside.iter()
+    }
+
     #[inline]
     fn holds_dead_letters(&self) -> bool {
         self.is_declared && self.filter() == DEAD_LETTERS
@@ -152,6 +176,7 @@ impl Group {
     pub fn is_keeping_up(&self) -> bool {
         (!self.is_sticky() && self.settings.queue_full != WhenFull::DropOldest)
             && (self.queue.is_drained() && !self.must_reconsider && !self.ready.is_empty())
+            && !self.retries.is_full()
     }
 
     /// A member can now take messages that it could not take before.
@@ -160,13 +185,45 @@ impl Group {
         self.wake(cx);
     }
 
+    /// Has what was set aside offered again at this time, or when the group has rested.
+    fn reconsider_at(&mut self, cx: &mut Context, at: Instant) {
+        cx.timers.set(&mut self.alarm, Timer::Group(self.id), at.max(self.rests_until));
+    }
+
     #[inline]
     pub fn settle(&mut self, cx: &mut Context, entry: Entry, settlement: Settlement) {
         if let Settlement::DeadLetter(reason) = settlement {
-            self.dead_letters += u64::from(reason.publish(cx, self, &self.name, entry.message.get()));
+            self.publish_dead_letter(cx, &entry, reason, None);
+        }
+        if self.retries.len() > 0 {
+            self.end_retry(cx, entry.arrival().bits());
+        }
+        if !self.held_keys.is_empty() {
+            self.release_key(cx, &entry);
         }
         self.queue.settle(cx, entry, settlement);
         if self.has_ended() { self.wake(cx) } else { self.handovers.wake_successors(cx) }
+    }
+
+    /// Makes a dead letter of a job that this worker had last.
+    pub fn give_up(&mut self, cx: &mut Context, entry: Entry, reason: DeadLetterReason, worker: &Session) {
+        self.publish_dead_letter(cx, &entry, reason, Some(valid_text(worker.identity().client_id())));
+        self.settle(cx, entry, Settlement::Delivered);
+    }
+
+    #[cold]
+    fn publish_dead_letter(
+        &mut self,
+        cx: &mut Context,
+        entry: &Entry,
+        reason: DeadLetterReason,
+        worker: Option<&str>,
+    ) {
+        let filter = Some(valid_text(&self.pattern)).filter(|filter| !filter.is_empty());
+        let options = DeliveryOptions { subscription_id: 0, ..entry.options };
+        let letter =
+            DeadLetter { source: valid_text(&self.name), filter, worker, options, ..DeadLetter::default() };
+        self.dead_letters += u64::from(reason.publish(cx, self, letter, entry.message.get()));
     }
 
     fn record(&self) -> Record<'_> {
@@ -176,7 +233,8 @@ impl Group {
 
     pub fn audit(&self, audit: &mut Audit, mut in_flight: Amount) {
         audit.bytes += Self::cost_of(self.filter()) + self.members.len() * MEMBER_COST;
-        audit.bytes += self.ring.bytes() + self.handovers.bytes();
+        audit.bytes +=
+            self.ring.bytes() + self.handovers.bytes() + self.retries.bytes() + self.held_keys.bytes();
         self.set_aside.audit(audit);
         self.set_aside.iter().for_each(|entry| in_flight.add(Amount::of(&entry.message)));
         self.queue.audit(audit, in_flight);

@@ -11,12 +11,23 @@ use crate::budget::{Audit, Budget, footprint};
 use crate::ids::SessionId;
 use crate::queue::{Entry, Queue};
 
+/// What an entry waits for, if it will not wait long.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Awaited {
+    /// Room at this member.
+    Member(SessionId),
+    /// The end of the job that holds this sticky key.
+    Key(u64),
+    /// Nothing more: it has got its key, and is the next to be handed out.
+    Dispatch,
+}
+
 #[derive(Default)]
 pub(super) struct SetAside {
-    /// Entries that wait for a member that is full.
-    waiting: HashMap<SessionId, VecDeque<Entry>, FixedState>,
+    waiting: HashMap<Awaited, VecDeque<Entry>, FixedState>,
     waiting_bytes: usize,
-    /// The oldest of the entries that no online member can take. The queue leaves the rest in the store.
+    /// The oldest of the entries that no online member can take, or that wait for a retry. The queue leaves the rest
+    /// in the store.
     unclaimed: VecDeque<Entry>,
     unclaimed_bytes: usize,
 }
@@ -40,14 +51,16 @@ impl SetAside {
 
     /// The members that have entries waiting.
     pub fn members(&self) -> impl Iterator<Item = SessionId> {
-        self.waiting.keys().copied()
+        self.waiting
+            .keys()
+            .filter_map(|awaited| if let Awaited::Member(id) = awaited { Some(*id) } else { None })
     }
 
-    /// Keeps an entry for a member or, if there is none, for whoever comes online next.
-    pub fn push(&mut self, budget: &mut Budget, queue: &mut Queue, member: Option<SessionId>, entry: Entry) {
-        if let Some(member) = member {
+    /// Keeps an entry until what it waits for has happened or, if that is not named, until all are offered again.
+    pub fn push(&mut self, budget: &mut Budget, queue: &mut Queue, awaited: Option<Awaited>, entry: Entry) {
+        if let Some(awaited) = awaited {
             self.waiting_bytes += entry.message.len();
-            return budget.extend(self.waiting.entry(member).or_default()).push_back(entry);
+            return budget.extend(self.waiting.entry(awaited).or_default()).push_back(entry);
         }
         // The oldest stay in memory, where a full group can drop them without reading the rest back.
         let stays = !queue.has_skipped() && self.unclaimed_bytes <= budget.head_size() / 4;
@@ -57,19 +70,19 @@ impl SetAside {
         }
     }
 
-    pub fn pop_waiting(&mut self, budget: &mut Budget, member: SessionId) -> Option<Entry> {
-        let entry = self.waiting.get_mut(&member)?.pop_front();
+    pub fn pop_waiting(&mut self, budget: &mut Budget, awaited: Awaited) -> Option<Entry> {
+        let entry = self.waiting.get_mut(&awaited)?.pop_front();
         match &entry {
             Some(entry) => self.waiting_bytes -= entry.message.len(),
-            None => _ = self.waiting.remove(&member).map(|mut list| budget.take(&mut list)),
+            None => _ = self.waiting.remove(&awaited).map(|mut list| budget.take(&mut list)),
         }
         entry
     }
 
     /// Undoes [`pop_waiting`](Self::pop_waiting).
-    pub fn put_back(&mut self, budget: &mut Budget, member: SessionId, entry: Entry) {
+    pub fn put_back(&mut self, budget: &mut Budget, awaited: Awaited, entry: Entry) {
         self.waiting_bytes += entry.message.len();
-        budget.extend(self.waiting.entry(member).or_default()).push_front(entry);
+        budget.extend(self.waiting.entry(awaited).or_default()).push_front(entry);
     }
 
     /// Takes the oldest entry that no member can take, if `is_wanted` holds for it.

@@ -3,8 +3,10 @@
 use alloc::collections::BTreeSet;
 use core::ops::Bound::{Excluded, Unbounded};
 
+use xxhash_rust::xxh64::xxh64;
+
+use super::set_aside::Awaited;
 use super::{Dispatcher, Group};
-use crate::Message;
 use crate::budget::Tier;
 use crate::codec::QoS;
 use crate::collections::Ranking;
@@ -15,6 +17,7 @@ use crate::queue::Entry;
 use crate::session::{SendPolicy, Session};
 use crate::status::Loss;
 use crate::store::DeliveryOptions;
+use crate::{Message, topic};
 
 /// A sticky group's online members, placed on a circle of hashes. A key belongs to the next member on the circle, so
 /// when a member comes or goes only its own keys move.
@@ -24,6 +27,11 @@ pub(super) struct Ring(Ranking<SessionId>);
 /// The points that each member has on the ring. More would share the keys more evenly.
 const POINTS: u32 = 64;
 const POINT_COST: usize = 2 * size_of::<(u64, SessionId)>();
+
+/// This hash has no secret seed, so that a key goes to the same member after a restart.
+fn place_on_ring(text: &[u8], salt: u32) -> u64 {
+    xxh64(text, salt.into())
+}
 
 impl Ring {
     pub const MEMBER_COST: usize = POINTS as usize * POINT_COST;
@@ -38,7 +46,7 @@ impl Ring {
             return;
         }
         for salt in 0..POINTS {
-            let point = cx.hasher.scatter(salt, member.identity().client_id());
+            let point = place_on_ring(member.identity().client_id(), salt);
             // When memory is short, a member gets only its first point.
             let may_add = salt == 0 || cx.budget.has_room(Tier::State, POINT_COST);
             if belongs && may_add && self.0.insert(point, member.id()) {
@@ -60,12 +68,14 @@ fn next_in_turn(members: &BTreeSet<SessionId>, last: Option<SessionId>) -> Optio
 
 impl Group {
     /// A message's place on the ring.
-    pub fn key(&self, cx: &Context, message: &Message<'_>) -> u64 {
-        match self.settings.strategy {
-            Strategy::RoundRobin => 0,
-            Strategy::StickyTopic => cx.hasher.scatter(u32::MAX, message.topic),
-            Strategy::StickyPublisher => cx.hasher.scatter(u32::MAX, message.origin.client_id),
-        }
+    pub fn key(&self, message: &Message<'_>) -> u64 {
+        let text = match (self.settings.strategy, self.settings.sticky_levels) {
+            (Strategy::RoundRobin, _) => return 0,
+            (Strategy::StickyTopic, None) => message.topic,
+            (Strategy::StickyTopic, Some(count)) => topic::first_levels(message.topic, count.into()),
+            (Strategy::StickyPublisher, _) => message.origin.client_id,
+        };
+        place_on_ring(text, u32::MAX)
     }
 
     fn options_for(&self, cx: &Context, member: SessionId, like: DeliveryOptions) -> DeliveryOptions {
@@ -105,12 +115,24 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
 
     fn assign_by_key(&mut self, mut entry: Entry) {
         let message = entry.message.get();
-        let member = self.owner_of_key(self.group.key(self.cx, &message), &message, entry.options);
+        let member = self.owner_of_key(self.group.key(&message), &message, entry.options);
         if let Some(member) = member.filter(|member| self.group.ready.contains(member)) {
             let Err((returned, _)) = self.send(member, entry) else { return };
             entry = returned;
+        } else if member.is_none() && self.group.retries.due(&entry).is_none() {
+            // It may wait for long, and its key's later jobs would fill the memory meanwhile.
+            self.group.release_key(self.cx, &entry);
         }
         self.set_aside(member, entry);
+    }
+
+    fn set_aside(&mut self, member: Option<SessionId>, entry: Entry) {
+        self.group.set_aside.push(
+            &mut self.cx.budget,
+            &mut self.group.queue,
+            member.map(Awaited::Member),
+            entry,
+        );
     }
 
     /// Chooses the member for a QoS 0 message, which is never queued for a group. Round robin takes a member whose

@@ -6,20 +6,20 @@ use hashbrown::HashTable;
 
 use super::strategy::Ring;
 use super::{DEAD_LETTERS, Group, MEMBER_COST};
-use crate::Instant;
 use crate::accounts::Account;
 use crate::codec::{Reason, Result, Violation};
 use crate::collections::{Slab, table};
 use crate::config::WhenFull;
 use crate::connection::Connection;
-use crate::context::Context;
+use crate::context::{Context, Timer};
 use crate::ids::{GroupId, Owner};
 use crate::log::Escaped;
 use crate::queue::Queue;
 use crate::session::Session;
 use crate::status::Loss;
 use crate::subscriptions::{Subscription, Subscriptions};
-use crate::topic::Filter;
+use crate::topic::{self, Filter};
+use crate::{DeadLetter, Instant};
 
 #[derive(Default)]
 pub(crate) struct Groups {
@@ -41,9 +41,24 @@ impl Groups {
         self.by_filter.find(hash(cx, filter), |id| self[*id].filter() == filter).copied()
     }
 
-    /// A group's ShareName, or nothing if there is no group.
-    pub fn name_of(&self, id: Option<GroupId>) -> &[u8] {
-        id.map_or(&[], |id| &self[id].name)
+    /// A group's ShareName and the number of its queue.
+    pub fn name_and_number(&self, id: Option<GroupId>) -> Option<(&[u8], u64)> {
+        id.map(|id| (&*self[id].name, self[id].queue.id()))
+    }
+
+    pub fn dead_letters(&self) -> GroupId {
+        self.dead_letters.expect("every configuration has that group")
+    }
+
+    /// The group that gave a letter up. If the letter names no filter, there must be just one that it can be.
+    pub fn source_of(&self, cx: &Context, letter: &DeadLetter<'_>) -> Option<GroupId> {
+        let name = letter.source.as_bytes();
+        if let Some(filter) = letter.filter {
+            return self.find(cx, Filter { share: Some(name), pattern: filter.as_bytes() });
+        }
+        let could_be = |it: &Group| *it.name == *name && topic::matches(&it.pattern, letter.topic.as_bytes());
+        let mut groups = self.by_filter.iter().copied().filter(|id| could_be(&self[*id]));
+        groups.next().filter(|_| groups.next().is_none())
     }
 
     /// The most memory that joining can take, beyond that of the filter.
@@ -68,10 +83,14 @@ impl Groups {
             queue: Queue::new(number, is_durable, Account::GroupsAndBridges),
             set_aside: Default::default(),
             must_reconsider: false,
+            rests_until: Instant::default(),
+            alarm: Default::default(),
+            retries: Default::default(),
+            held_keys: Default::default(),
             members: Default::default(),
             online: Default::default(),
             newcomers: Default::default(),
-            next_admission: Instant::default(),
+
             ready: Default::default(),
             last: None,
             ring: Default::default(),
@@ -145,7 +164,10 @@ impl Groups {
                 cx.journal.delete(group.record());
             }
             group.queue.clear(cx, Loss::SessionEnded);
-            cx.budget.release(Group::cost_of(group.filter()) + group.handovers.bytes());
+            group.end_stale_retries(cx);
+            cx.timers.cancel(&mut group.alarm, Timer::Group(id));
+            cx.budget
+                .release(Group::cost_of(group.filter()) + group.handovers.bytes() + group.held_keys.bytes());
         }
     }
 

@@ -1,16 +1,17 @@
 //! What a group or bridge gives up is published again under `$dead/`, where a built-in group keeps it.
 
 use alloc::string::ToString;
-use alloc::vec::Vec;
+
 use core::fmt::{self, Display};
 
 use crate::acl::is_dead_letter;
-use crate::codec::property::{self, Value};
+
 use crate::codec::{QoS, Reason};
 use crate::context::Context;
+use crate::dead_letter::valid_text;
 use crate::log::Escaped;
 use crate::status::{Loss, ParkReason};
-use crate::{Message, topic};
+use crate::{DeadLetter, Message};
 
 /// Why a message was given up. The dead letter carries this as its user property `reason`.
 #[derive(Clone, Copy)]
@@ -40,9 +41,16 @@ impl Display for DeadLetterReason {
 }
 
 impl DeadLetterReason {
-    /// Publishes a message under `$dead/SOURCE/TOPIC`. Returns false if it was a dead letter already, and so is lost.
+    /// Publishes a message under `$dead/SOURCE/TOPIC`. `letter` says who gives it up. Returns false if it was
+    /// a dead letter already, and so is lost.
     #[cold]
-    pub fn publish(self, cx: &mut Context, owner: &dyn Display, source: &[u8], message: Message<'_>) -> bool {
+    pub fn publish(
+        self,
+        cx: &mut Context,
+        owner: &dyn Display,
+        letter: DeadLetter<'_>,
+        message: Message<'_>,
+    ) -> bool {
         let is_logged = match self {
             // A group that ends logs one line, however much it held.
             Self::GroupEnded => false,
@@ -56,13 +64,9 @@ impl DeadLetterReason {
             cx.lose(Loss::DeadLetter, 1);
             return false;
         }
-        // A topic that has become too long is cut between two characters.
-        let topic = [b"$dead/", source, b"/", message.topic].concat();
-        let topic = topic[..topic.len().min(topic::MAX_LEN)].utf8_chunks().next().map_or("", |it| it.valid());
-        let mut properties = Vec::new();
-        property::put(&mut properties, property::USER_PROPERTY, Value::Pair("reason", &self.to_string()));
-        properties.extend_from_slice(message.properties);
-        let (topic, properties, qos) = (topic.as_bytes(), &properties, QoS::AtLeastOnce);
+        let (topic, reason, properties) = (valid_text(message.topic), &self.to_string(), message.properties);
+        let (topic, properties) = &DeadLetter { topic, reason, properties, ..letter }.write();
+        let qos = QoS::AtLeastOnce;
         cx.counters.dead_letters += 1;
         cx.publish(&Message { topic, properties, qos, retain: false, expiry: None, ..message });
         true

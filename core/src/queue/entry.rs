@@ -31,7 +31,7 @@ pub(crate) struct Entry {
     pub(super) position: u64,
     pub(super) storage: Storage,
     pub(super) is_in_order: bool,
-    /// How often a group's member has failed to acknowledge it.
+    /// How often a group's member has failed to acknowledge it, until it has to wait and the group keeps the count.
     pub attempts: u16,
 }
 

@@ -1,6 +1,7 @@
 //! The one kind of queue, owned by a session, a group or a parked topic: a head in memory and a tail in the store.
 
 mod dead_letter;
+mod edit;
 mod entry;
 mod quota;
 
@@ -10,6 +11,7 @@ use core::mem::{replace, take};
 use core::ops::Range;
 
 pub(crate) use self::dead_letter::DeadLetterReason;
+pub(crate) use self::edit::TailVersion;
 use self::entry::Storage;
 pub(crate) use self::entry::{Entry, Settlement};
 pub(crate) use self::quota::{ENTRY_COST, QueueLevel, has_memory_to_queue};
@@ -20,7 +22,7 @@ use crate::ids::Owner;
 use crate::journal::{CAN_STORE, Commit, Journal};
 use crate::message::SharedMessage;
 use crate::status::Loss;
-use crate::store::{Change, DeliveryOptions, Load, LoadTicket, Loaded, QueueSummary, Record};
+use crate::store::{Change, DeliveryOptions, Item, Load, LoadTicket, Loaded, QueueSummary, Record};
 use crate::warning::LimitWarning;
 use crate::{Arrival, Instant};
 
@@ -112,8 +114,8 @@ impl Queue {
         CAN_STORE && !self.tail.positions.is_empty()
     }
 
-    pub fn skipped_len(&self) -> u64 {
-        self.skipped.amount.len
+    pub fn skipped(&self) -> Amount {
+        self.skipped.amount
     }
 
     pub fn has_skipped(&self) -> bool {
@@ -128,6 +130,24 @@ impl Queue {
 
     pub fn front(&self) -> Option<&Entry> {
         self.head.front()
+    }
+
+    /// The front, unless older entries have yet to be loaded. After a rewind, those that stayed in memory wait for them.
+    #[inline]
+    pub fn next(&self) -> Option<&Entry> {
+        self.front().filter(|front| !self.is_among_tail(front))
+    }
+
+    #[inline]
+    fn is_among_tail(&self, entry: &Entry) -> bool {
+        CAN_STORE && !self.in_memory.is_empty() && entry.position >= self.tail.positions.start
+    }
+
+    /// Whether some entries are out of order until a [`rewind`](Self::rewind). One that was stored as a record of its
+    /// own comes back at the front after a restart, whatever its position.
+    pub fn needs_rewind(&self) -> bool {
+        let is_early = |last: &Entry| last.position >= self.tail.positions.start && !self.is_among_tail(last);
+        self.has_skipped() || (self.has_tail() && self.head.back().is_some_and(is_early))
     }
 
     pub fn head(&self) -> impl Iterator<Item = &Entry> {
@@ -424,10 +444,12 @@ impl Queue {
     /// head. Those that are `stuck` do not, so that they cannot hold up what is behind them.
     #[inline]
     pub fn load(&mut self, cx: &mut Context, owner: Owner, waiting: usize, stuck: impl FnOnce() -> usize) {
-        let is_low =
-            || self.head_bytes.saturating_sub(self.qos0_bytes) + waiting <= cx.budget.head_size() / 2;
-        if self.has_tail() && !self.is_loading && is_low() && cx.is_running() {
-            self.ask_for_tail(cx, owner, stuck());
+        if !self.has_tail() || self.is_loading || !cx.is_running() {
+            return;
+        }
+        let early = if self.next().is_none() { self.head_bytes } else { 0 };
+        if (self.head_bytes - early).saturating_sub(self.qos0_bytes) + waiting <= cx.budget.head_size() / 2 {
+            self.ask_for_tail(cx, owner, stuck() + early);
         }
     }
 
@@ -496,24 +518,11 @@ impl Queue {
         }
         self.forget_load();
         for item in loaded.items {
-            let position = item.position;
-            if self.in_memory.binary_search(&position).is_ok() {
-                continue;
+            match self.take_item(cx, item) {
+                Some(entry) if self.in_memory.is_empty() => self.push_head(&mut cx.budget, entry),
+                Some(entry) => self.insert(cx, entry),
+                None => {}
             }
-            let (Ok(message), Ok(options)) =
-                (SharedMessage::from_stored(item.message), DeliveryOptions::try_from(item.label))
-            else {
-                cx.journal.write(Change::Settle { queue: self.id, positions: position..position + 1 });
-                continue;
-            };
-            // The subtraction is capped, as a damaged store may return more than its summary announced.
-            let (size, expected) = (Amount::of(&message), self.tail.amount);
-            let known = Amount { len: expected.len.min(1), bytes: expected.bytes.min(size.bytes) };
-            self.tail.amount.sub(known);
-            self.count_out(cx, known);
-            self.count_in(cx, size);
-            let entry = Entry::new(cx.budget.adopt(message), options);
-            self.push_head(&mut cx.budget, Entry { position, storage: Storage::Item, ..entry });
         }
         self.tail.positions.start = loaded.next;
         if self.has_tail() {
@@ -523,6 +532,27 @@ impl Queue {
         self.count_out(cx, lost);
         self.in_memory = Vec::new();
         lost.len
+    }
+
+    /// Makes an entry of an item of the tail, unless it is in memory already or is damaged.
+    pub fn take_item(&mut self, cx: &mut Context, item: Item) -> Option<Entry> {
+        if self.is_in_memory(&item) {
+            return None;
+        }
+        let position = item.position;
+        let (Ok(message), Ok(options)) =
+            (SharedMessage::from_stored(item.message), DeliveryOptions::try_from(item.label))
+        else {
+            cx.journal.write(Change::Settle { queue: self.id, positions: position..position + 1 });
+            return None;
+        };
+        // The subtraction is capped, as a damaged store may return more than its summary announced.
+        let (size, expected) = (Amount::of(&message), self.tail.amount);
+        let known = Amount { len: expected.len.min(1), bytes: expected.bytes.min(size.bytes) };
+        self.tail.amount.sub(known);
+        self.count_out(cx, known);
+        self.count_in(cx, size);
+        Some(Entry { position, storage: Storage::Item, ..Entry::new(cx.budget.adopt(message), options) })
     }
 
     /// Drops an entry from memory until a [`rewind`](Self::rewind). It is returned if the store cannot bring it back.
@@ -547,7 +577,8 @@ impl Queue {
         }
         let skipped = take(&mut self.skipped);
         let start = if self.has_tail() { self.tail.positions.start } else { u64::MAX };
-        self.tail.positions = start.min(skipped.positions.start)..self.next_position;
+        let first_skipped = if skipped.amount.len > 0 { skipped.positions.start } else { u64::MAX };
+        self.tail.positions = start.min(first_skipped)..self.next_position;
         self.tail.amount.add(skipped.amount);
         let positions = self.head.iter().map(|entry| entry.position).chain(taken.map(|entry| entry.position));
         // A heap sort is a tenth of the code of `sort_unstable`, which counts in firmware.
@@ -571,6 +602,12 @@ impl Queue {
         self.next_position = self.next_position.max(position + 1);
         self.count_in(cx, Amount::of(&entry.message));
         self.push_head(&mut cx.budget, Entry { position, storage: Storage::LooseRecord, ..entry });
+    }
+
+    /// Counts a group's message that was in flight at a restart, and gives it its old position.
+    pub fn recover_in_flight(&mut self, cx: &mut Context, entry: Entry, position: u64) -> Entry {
+        self.next_position = self.next_position.max(position + 1);
+        Entry { position, is_in_order: true, ..self.adopt(cx, entry) }
     }
 
     /// Checks the totals against the head, the tail and what has been `taken` out of the head.

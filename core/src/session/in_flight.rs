@@ -92,11 +92,13 @@ impl Delivery {
         self.options.qos == QoS::ExactlyOnce && self.dup
     }
 
-    /// Stores it as a record of its own. `share` is the ShareName of its group, if it has one.
-    pub fn store(&self, cx: &mut Context, session: u64, share: &[u8]) {
+    /// Stores it as a record of its own. `group` has the ShareName and the queue's number of its group, if it has one.
+    pub fn store(&self, cx: &mut Context, session: u64, group: Option<(&[u8], u64)>) {
         let (packet_id, options, order) = (self.packet_id, self.options, cx.next_arrival().bits());
-        let message = Some(self.entry.message.bytes());
-        cx.journal.put(Record::InFlight { session, packet_id, order, options, share, message });
+        let (share, message) = (group.unwrap_or_default().0, Some(self.entry.message.bytes()));
+        let place =
+            group.filter(|_| self.entry.is_in_order()).map(|(_, queue)| (queue, self.entry.position()));
+        cx.journal.put(Record::InFlight { session, packet_id, order, options, share, place, message });
     }
 }
 
@@ -328,6 +330,21 @@ impl InFlight {
         let id_only = cx.budget.take(&mut self.id_only);
         cx.lose(cause, id_only.len() as u64);
         DeliveryState::ALL.map(|state| self.take_with_state(&mut cx.budget, state)).into_iter().flatten()
+    }
+
+    /// Takes those that `is_wanted` picks of the deliveries that wait to be sent again.
+    pub fn take_unsent_if(
+        &mut self,
+        budget: &mut Budget,
+        is_wanted: impl Fn(&Delivery) -> bool,
+    ) -> Vec<Delivery> {
+        let mut taken = Vec::new();
+        for state in [DeliveryState::Held, DeliveryState::Due] {
+            for delivery in self.take_with_state(budget, state) {
+                if is_wanted(&delivery) { taken.push(delivery) } else { self.push(budget, state, delivery) }
+            }
+        }
+        taken
     }
 
     /// Marks all deliveries to be resent on the next connection. Returns those that go back to their groups instead.

@@ -31,6 +31,12 @@ impl Session {
         self.in_flight().sent().iter().any(|delivery| delivery.group.is_some())
     }
 
+    /// Whether it has been sent this many of a group's messages, and has not acknowledged them.
+    pub fn holds_jobs(&self, group: GroupId, count: u16) -> bool {
+        let (sent, count) = (self.in_flight().sent(), usize::from(count));
+        sent.len() >= count && sent.iter().filter(|delivery| delivery.group == Some(group)).count() >= count
+    }
+
     /// The groups that have found it full, longest waiting first. It may have left some of them since.
     pub fn stalled(&self) -> impl Iterator<Item = GroupId> {
         self.state.iter().flat_map(|state| state.stalled.iter().copied())

@@ -272,6 +272,10 @@ impl Session {
         Ok(())
     }
 
+    pub fn expiry(&self) -> u32 {
+        self.expiry
+    }
+
     pub fn ends_with_connection(&self) -> bool {
         self.expiry == 0
     }

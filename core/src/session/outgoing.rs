@@ -129,7 +129,15 @@ impl Session {
     /// The record of a delivery that awaits only its PUBCOMP. It has the key of any delivery with that identifier.
     fn released_record(&self, packet_id: u16, order: u64) -> Record<'static> {
         let options = DeliveryOptions { qos: QoS::ExactlyOnce, retain: false, subscription_id: 0 };
-        Record::InFlight { session: self.number, packet_id, order, options, share: &[], message: None }
+        Record::InFlight {
+            session: self.number,
+            packet_id,
+            order,
+            options,
+            share: &[],
+            place: None,
+            message: None,
+        }
     }
 
     /// Forgets the deliveries that await only their PUBCOMP.

@@ -237,13 +237,14 @@ impl<'a, P: SendPolicy> Sender<'a, P> {
     #[inline]
     pub fn send(&mut self, mut entry: Entry, options: DeliveryOptions, via: Via<'_>) -> Sent<Entry> {
         let mut attempt = self.attempt(options);
-        let (mut group, mut parked, mut lane, mut share) = (None, None, None, &[][..]);
+        let (mut group, mut parked, mut lane, mut share) = (None, None, None, None);
         let (mut queue, mut is_durable) = (self.session.number, self.session.is_durable);
         match via {
             Via::Session => {}
             Via::Lane(id, its) => (lane, queue) = (Some(id), its),
             Via::Group(id, its, name) => {
-                (group, share, queue, attempt.is_from_group) = (Some(id), name, its.id(), true);
+                (group, share, queue, attempt.is_from_group) =
+                    (Some(id), Some((name, its.id())), its.id(), true);
                 is_durable |= its.is_durable();
             }
             Via::Parked(id, its, is_oldest) => {

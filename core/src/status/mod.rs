@@ -87,6 +87,8 @@ causes! {
         TooOld = "too_old",
         /// A newer message on its topic replaced it in a `latest_only` lane.
         Superseded = "superseded",
+        /// An operator purged it.
+        Purged = "purged",
     }
 }
 

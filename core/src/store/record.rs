@@ -145,6 +145,15 @@ pub enum Record<'a> {
         /// Whether it has ended, and its messages are on their way to becoming dead letters.
         ended: bool,
     },
+    /// A group's message that has failed, and has to wait before it is sent again.
+    Retry {
+        queue: u64,
+        /// As in the message's header.
+        arrival: u64,
+        /// How often it has failed.
+        attempts: u16,
+        due: Instant,
+    },
     /// Marks a queue that is not durable, and is on disk only to save memory. It is cleared at startup.
     Scratch { queue: u64 },
     /// A subscription.
@@ -186,6 +195,8 @@ pub enum Record<'a> {
         options: DeliveryOptions,
         /// The ShareName of the group that it came from; empty if none.
         share: &'a [u8],
+        /// The number of that group's queue, and the message's position in it.
+        place: Option<(u64, u64)>,
         /// `None` once it awaits only its PUBCOMP.
         message: Option<&'a [u8]>,
     },
@@ -203,6 +214,9 @@ pub enum Record<'a> {
     /// A retained message.
     Retained { topic: &'a [u8], message: &'a [u8] },
 }
+
+/// The bit above the options of a [`Record::InFlight`] that says that its place follows them.
+const HAS_PLACE: u64 = 1 << 32;
 
 impl<'a> Record<'a> {
     /// Adds the change that stores this record.
@@ -226,6 +240,7 @@ impl<'a> Record<'a> {
             Self::LaneLayouts { session, .. } => (b'm', session, 0, &[]),
             Self::Identity(_) => (b'n', 0, 0, &[]),
             Self::Group { id, .. } => (b'g', id, 0, &[]),
+            Self::Retry { queue, arrival, .. } => (b'y', queue, arrival, &[]),
             Self::Scratch { queue } => (b'x', queue, 0, &[]),
             Self::Subscription { session, filter, .. } => (b'u', session, 0, filter),
             Self::Replay { session, filter, .. } => (b'k', session, 0, filter),
@@ -295,9 +310,15 @@ impl<'a> Record<'a> {
             }
             Self::Replay { until, cursor, .. } => join(&[until], &[], cursor),
             Self::Will { delay, message, .. } => join(&[delay.into()], &[], message),
-            Self::InFlight { order, options, share, message, .. } => {
-                join(&[order, u32::from(options).into()], &[share], message.unwrap_or_default())
+            Self::InFlight { order, options, share, place, message, .. } => {
+                let (options, (queue, position)) = (u32::from(options).into(), place.unwrap_or_default());
+                let numbers = match place {
+                    Some(_) => &[order, options | HAS_PLACE, queue, position][..],
+                    None => &[order, options],
+                };
+                join(numbers, &[share], message.unwrap_or_default())
             }
+            Self::Retry { attempts, due, .. } => join(&[attempts.into(), due.as_millis()], &[], &[]),
             Self::Stranded { arrival, .. } => join(&[arrival], &[], &[]),
             Self::Loose { options, message, .. } => join(&[u32::from(options).into()], &[], message),
             Self::Retained { message, .. } => message.into(),
@@ -370,13 +391,27 @@ impl<'a> Record<'a> {
             b'k' => Self::Replay { session: id, filter: key.0, until: value.number()?, cursor: value.0 },
             b'w' => Self::Will { session: id, delay: value.number()?, message: value.0 },
             b'i' => Self::Received { session: id, packet_id: packet_id? },
-            b'f' => Self::InFlight {
-                session: id,
-                packet_id: packet_id?,
-                order: value.number()?,
-                options: options(&mut value)?,
-                share: value.bytes()?,
-                message: Some(value.0).filter(|message| !message.is_empty()),
+            b'f' => {
+                let (order, bits): (u64, u64) = (value.number()?, value.number()?);
+                Self::InFlight {
+                    session: id,
+                    packet_id: packet_id?,
+                    order,
+                    options: u32::try_from(bits & !HAS_PLACE).map_err(|_| Corrupt)?.try_into()?,
+                    place: if bits & HAS_PLACE == 0 {
+                        None
+                    } else {
+                        Some((value.number()?, value.number()?))
+                    },
+                    share: value.bytes()?,
+                    message: Some(value.0).filter(|message| !message.is_empty()),
+                }
+            }
+            b'y' => Self::Retry {
+                queue: id,
+                arrival: number,
+                attempts: value.number()?,
+                due: Instant::from_millis(value.number()?),
             },
             b'a' => Self::Stranded {
                 session: id,

@@ -310,8 +310,12 @@ fn the_queue_empties_although_members_come_and_go_under_load() {
                 *worker = hub.subscriber(JOBS, 1);
             }
         }
-        while let more @ [_, ..] = &list(workers.iter().flat_map(Peer::drain))[..] {
-            done.extend_from_slice(more);
+        // A job that was with several of the workers that died waits before it comes again.
+        for _ in 0..10 {
+            while let more @ [_, ..] = &list(workers.iter().flat_map(Peer::drain))[..] {
+                done.extend_from_slice(more);
+            }
+            hub.wait(30);
         }
         assert_eq!(sorted(done.numbers()), list(0..3000), "{strategy:?}");
     }
@@ -356,6 +360,7 @@ fn each_message_is_done_once_while_members_of_different_sizes_come_and_go() {
         }
         hub.release();
         workers.iter().for_each(Peer::vanish);
+        hub.wait(300);
         done.extend(join(3).drain_patiently());
         assert_eq!((sorted(done.numbers()), hub.status().queued_messages), (list(0..next), 0), "seed {seed}");
     }

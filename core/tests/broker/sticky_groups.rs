@@ -102,3 +102,46 @@ fn a_member_that_has_unsubscribed_keeps_its_keys_until_it_has_finished() {
     workers[owner].vanish();
     assert_eq!(workers[1 - owner].drain().numbers(), [0, 1]);
 }
+
+#[test]
+fn a_key_can_be_the_first_levels_of_the_topic() {
+    let hub = Hub::new(|config| {
+        (config.sharing.defaults.strategy, config.sharing.defaults.sticky_levels) =
+            (Strategy::StickyTopic, Some(2));
+    });
+    let workers = members::<3>(&hub);
+    let topics = |device| ["", "/", "/a", "/b/c"].map(|rest| format!("jobs/{device}{rest}"));
+    hub.publish_all((0..15).flat_map(|device| topics(device).map(|topic| msg(&topic, device))));
+    for numbers in workers.map(|worker| worker.drain().numbers()) {
+        assert!(!numbers.is_empty() && numbers.chunks(4).all(|it| it == [it[0]; 4]), "{numbers:?}");
+    }
+}
+
+#[test]
+fn a_key_goes_to_the_same_member_whatever_the_brokers_seed() {
+    let configure = |config: &mut Config| config.sharing.defaults.strategy = Strategy::StickyTopic;
+    let first = Hub::new(configure);
+    let [one, other] = [first.beside("second", configure), first].map(|hub| {
+        let workers = ["a", "b", "c"].map(|name| hub.connect(hello(name)).subscribe(JOBS, 1));
+        owners(&hub, Strategy::StickyTopic, &workers)
+    });
+    assert_eq!(one, other);
+}
+
+#[test]
+fn a_key_stays_with_an_offline_member_that_holds_a_qos_2_job_of_it() {
+    for restart in [|_: &Hub| (), Hub::crash_and_start] {
+        let hub = Hub::new(|config| config.sharing.defaults.strategy = Strategy::StickyTopic);
+        let holder = hub.connect(hello("holder").persistent()).subscribe(JOBS, 2);
+        hub.publish(msg("jobs/a", 0).qos(2));
+        holder.vanish();
+        restart(&hub);
+        let other = hub.subscriber(JOBS, 2);
+        hub.publish_all([msg("jobs/a", 1), msg("jobs/b", 2)]);
+        assert_eq!(other.drain().numbers(), [2]);
+
+        let holder = hub.resume("holder");
+        other.expect_nothing();
+        assert_eq!([holder.drain().numbers(), other.drain().numbers()].concat(), [0, 1]);
+    }
+}

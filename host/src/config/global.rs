@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hikyaku_core::config::{Config, DeclaredGroup, Limits, ShareSettings, Strategy};
+use hikyaku_core::config::{Config, DeclaredGroup, Limits, RetryDelay, ShareSettings, Strategy};
 use hikyaku_core::log::{Level, Levels};
 use hikyaku_core::topic;
 
@@ -72,9 +72,16 @@ pub(super) const SHARE: Options<ShareSettings> = &[
     ("share_strategy", |s, v| v.set(&mut s.strategy)),
     ("share_ack_timeout", |s, v| v.limit(&mut s.ack_timeout)),
     ("share_max_attempts", |s, v| v.at_least(1, &mut s.max_attempts)),
+    ("share_retry_refused", |s, v| v.set(&mut s.retry_refused)),
+    ("share_max_inflight_messages", |s, v| v.limit(&mut s.max_inflight_messages)),
+    ("share_sticky_levels", |s, v| v.limit(&mut s.sticky_levels)),
     ("share_max_queued_bytes", |s, v| v.at_least(1, &mut s.max_queued_bytes)),
     ("share_queue_full", |s, v| v.set(&mut s.queue_full)),
 ];
+
+/// The same, for those that take two words.
+pub(super) const SHARE_PAIRS: Options<ShareSettings> =
+    &[("share_retry_delay", |s, v| v.set(&mut s.retry_delay))];
 
 const ALWAYS_SAVED: &str = "has no effect: every change is stored as it happens";
 const MODERN_CIPHERS: &str = "is ignored: only forward-secret AEAD cipher suites are offered";
@@ -112,6 +119,10 @@ from_value! {
         ("sticky_publisher", Self::StickyPublisher),
     ]);
     Timestamp: |value| Self::format(value.text).ok_or("this is not a strftime format".into());
+    RetryDelay: |value| match (value.get(), value.rest().get()) {
+        (Ok(base), Ok(cap)) if Duration::ZERO < base && base <= cap => Ok(Self { base, cap }),
+        _ => Err("expected the first and the longest wait in seconds, as in `1 300`".into()),
+    };
     DeclaredGroup: |value| {
         let filter = value.rest().text;
         if !topic::is_valid_filter(filter.as_bytes()) || filter.starts_with("$share/") {

@@ -272,6 +272,7 @@ impl Engine {
                 }
                 Action::Store(batch) => self.store.as_ref().expect(NO_STORE).store(batch),
                 Action::Load(load) => self.store.as_ref().expect(NO_STORE).load(load),
+                Action::Reply(..) => unreachable!("the engine has handed in no command"),
                 Action::Log(level, line) => self.core.logger.log(level, &line),
                 Action::Stopped => self.stage = Stage::Stopped(self.core.now + STOP_GRACE),
             }

@@ -10,7 +10,7 @@ use super::disk::{Disk, File};
 use super::name::{Name, UNFINISHED};
 
 /// The version of the format. Files of every earlier version have the same preamble and frames.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 const MAGIC: &[u8; 8] = b"hikyaku\n";
 const PREAMBLE_LEN: usize = 16;
 /// What comes before a frame's body: its length, a [`check`] of that, and the body's checksum.

@@ -126,6 +126,7 @@ fn with_parked_topics() -> TempDir {
             order: 0,
             options: label,
             share: b"",
+            place: None,
             message: Some(&message(b"p0")),
         },
         Record::Loose { queue: 7, position: 0, options: label, message: &message(b"p1") },

@@ -57,6 +57,7 @@ fn batches() -> [Vec<u8>; 2] {
             order: 0,
             options: label,
             share: b"",
+            place: None,
             message: Some(&message(b"sent")),
         },
         Record::Loose { queue: 3, position: 2, options: label, message: &message(b"again") },
@@ -152,7 +153,7 @@ fn an_index_with_one_run_inside_another_is_mended() {
 }
 
 #[test]
-fn a_power_cut_at_any_step_of_the_move_to_format_2_loses_nothing() {
+fn a_power_cut_at_any_step_of_the_move_from_format_1_loses_nothing() {
     let mut models = vec![MemoryStore::default()];
     batches().iter().for_each(|batch| models[0].apply(batch).unwrap());
     for changes in shared_batches() {
@@ -184,7 +185,7 @@ fn a_power_cut_at_any_step_of_the_move_to_format_2_loses_nothing() {
                 assert!(operations > 30 && confirmed == 3);
                 // That is what makes an older broker refuse the store.
                 assert!(
-                    disk.files().iter().all(|(name, bytes)| !name.ends_with(".journal") || bytes[8] == 2)
+                    disk.files().iter().all(|(name, bytes)| !name.ends_with(".journal") || bytes[8] == 3)
                 );
                 break;
             }

@@ -9,7 +9,7 @@ use hikyaku_core::acl::Acl;
 use hikyaku_core::codec::{QoS, SubscriptionOptions, Version};
 use hikyaku_core::config::{
     Address, BacklogPolicy, Bridge, DeclaredGroup, Direction, Lane, LaneSettings, Lanes, Limits, RateLimit,
-    Restart, Rule, Secret, ShareSettings, StartType, Strategy, WhenFull,
+    Restart, RetryDelay, Rule, Secret, ShareSettings, StartType, Strategy, WhenFull,
 };
 
 use crate::dice::Dice;
@@ -258,7 +258,14 @@ fn sharing(dice: &mut Dice) -> ShareSettings {
     ShareSettings {
         strategy: strategy(dice),
         ack_timeout: dice.maybe(2, &[3, 8]).map(Duration::from_secs),
-        max_attempts: dice.pick(&[1, 2, 3, 20]),
+        max_attempts: dice.pick(&[1, 2, 3, 5, 20]),
+        retry_delay: RetryDelay {
+            base: Duration::from_secs(1),
+            cap: Duration::from_secs(dice.pick(&[1, 8])),
+        },
+        retry_refused: dice.one_in(3),
+        max_inflight_messages: dice.maybe(4, &[1, 2]),
+        sticky_levels: dice.maybe(4, &[1]),
         max_queued_bytes: dice.maybe(4, &[1500, 6000]).unwrap_or(1 << 30),
         queue_full: when_full(dice),
     }

@@ -298,6 +298,7 @@ impl Process {
             }
             Action::Load(load) => request(Request::Load(load)),
             Action::Log(_, line) => host.note(format_args!("log: {line}")),
+            Action::Reply(..) => unreachable!("no command was given"),
             Action::Stopped => self.has_stopped = true,
         }
     }

@@ -33,6 +33,11 @@ impl Bridge {
         }
     }
 
+    /// The queue for an old message, in which it replaces no newer one and is not taken for a live one.
+    pub(in crate::bridge) fn backlog_of(&self, topic: Option<&[u8]>) -> Owner {
+        self.queue_of(self.lane_of(topic), BacklogPolicy::OldestFirst)
+    }
+
     fn queue_of(&self, lane: usize, policy: BacklogPolicy) -> Owner {
         self.lanes.find(lane, policy).map_or(Owner::Session(self.session), |queue| queue.owner(self.session))
     }

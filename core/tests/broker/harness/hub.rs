@@ -62,7 +62,7 @@ impl Hub {
         hub
     }
 
-    fn node(&self) -> RefMut<'_, Node> {
+    pub(super) fn node(&self) -> RefMut<'_, Node> {
         RefMut::map(self.world.borrow_mut(), |world| &mut world.nodes[self.node])
     }
 

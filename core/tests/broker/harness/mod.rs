@@ -4,6 +4,7 @@
 //! acknowledge nothing unless the test says so.
 
 mod hub;
+mod operator;
 mod peer;
 mod remote;
 mod script;

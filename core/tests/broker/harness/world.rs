@@ -6,7 +6,7 @@ use std::io::Read;
 use hikyaku_core::codec::{Frame, Packet, Version};
 use hikyaku_core::config::{Config, ListenerId};
 use hikyaku_core::store::{Batch, Health, Loaded, MemoryStore};
-use hikyaku_core::{Action, Broker, ConnectionId, Input, Instant, Login, Peer, Recovery, Verdict};
+use hikyaku_core::{Action, Broker, ConnectionId, Input, Instant, Login, Peer, Recovery, Verdict, admin};
 
 #[derive(Default)]
 pub struct World {
@@ -36,6 +36,7 @@ pub struct Node {
     /// Users who are no longer in the password file.
     pub revoked: Vec<String>,
     pub log: Vec<String>,
+    pub replies: VecDeque<Result<admin::Reply, admin::Error>>,
 
     pub has_stopped: bool,
 }
@@ -315,6 +316,7 @@ impl World {
                 println!("{:>9} {}: {line}", self.now, node.host);
                 node.log.push(line);
             }
+            Action::Reply(_, reply) => node.replies.push_back(*reply),
             Action::Stopped => node.has_stopped = true,
         }
     }

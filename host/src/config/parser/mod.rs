@@ -175,7 +175,7 @@ impl Parser {
             Entry::Host(set) => set(&mut self.settings, value),
             Entry::Broker(set) => set(&mut self.settings.broker, value),
             Entry::Limit(set) => set(&mut self.settings.broker.limits, value),
-            Entry::Share(set) => self.share(set, value),
+            Entry::Share(set, words) => self.share(set, words, value),
             Entry::Listener(set) => set(&mut self.listeners[index], value),
             Entry::Access(set) if self.per_listener_settings => set(&mut self.listeners[index].access, value),
             Entry::Access(set) => set(&mut self.access, value),
@@ -187,12 +187,12 @@ impl Parser {
         Ok(index)
     }
 
-    fn share(&mut self, set: Setter<ShareSettings>, value: Value<'_>) -> Outcome {
-        let Some(name) = value.rest().words().next() else {
+    fn share(&mut self, set: Setter<ShareSettings>, words: usize, value: Value<'_>) -> Outcome {
+        let Some(name) = value.words().nth(words) else {
             return set(&mut self.settings.broker.sharing.defaults, value);
         };
         set(&mut ShareSettings::default(), value)?;
-        self.named_shares.push((global::share_name(name)?, set, value.word().into()));
+        self.named_shares.push((global::share_name(name)?, set, value.text.into()));
         Ok(())
     }
 

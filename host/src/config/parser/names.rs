@@ -17,7 +17,8 @@ pub(super) enum Entry {
     Host(Setter<Settings>),
     Broker(Setter<Config>),
     Limit(Setter<Limits>),
-    Share(Setter<ShareSettings>),
+    /// With the number of words that come before any ShareName.
+    Share(Setter<ShareSettings>, usize),
     Listener(Setter<listener::Block>),
     Access(Setter<listener::Access>),
     Bridge(Setter<rules::Bridge>),
@@ -37,7 +38,8 @@ static ENTRIES: LazyLock<BTreeMap<&str, Entry>> = LazyLock::new(|| {
         .chain(rows(global::HOST, Entry::Host))
         .chain(rows(global::BROKER, Entry::Broker))
         .chain(rows(global::LIMITS, Entry::Limit))
-        .chain(rows(global::SHARE, Entry::Share))
+        .chain(rows(global::SHARE, |set| Entry::Share(set, 1)))
+        .chain(rows(global::SHARE_PAIRS, |set| Entry::Share(set, 2)))
         .chain(rows(listener::OPTIONS, Entry::Listener))
         .chain(rows(listener::ACCESS, Entry::Access))
         .chain(rows(bridge::OPTIONS, Entry::Bridge))

@@ -163,8 +163,16 @@ impl<'a> Import<'a> {
                 let message = self.messages.get(&id).filter(|_| stage == Stage::Sent).map(Message::encode);
                 if message.is_some() || label.qos == QoS::ExactlyOnce {
                     let message = message.as_deref();
-                    Record::InFlight { session, packet_id, order, options: label, share: &[], message }
-                        .put(&mut self.batch);
+                    Record::InFlight {
+                        session,
+                        packet_id,
+                        order,
+                        options: label,
+                        share: &[],
+                        place: None,
+                        message,
+                    }
+                    .put(&mut self.batch);
                     owner.next += 1;
                     self.summary.queued += u64::from(message.is_some());
                 }
