@@ -64,7 +64,7 @@ fn inspect_gives_the_format_that_is_on_the_disk() {
     let folder = copy();
     assert!(inspect(&folder)[0].ends_with(", format 1"));
     Store::open(Folder::lock(folder.path()).unwrap(), TINY, Lines::default().log()).unwrap().close().unwrap();
-    assert!(inspect(&folder)[0].ends_with(", format 2"));
+    assert!(inspect(&folder)[0].ends_with(", format 3"));
 }
 
 #[test]

@@ -226,12 +226,12 @@ fn a_frame_copied_into_a_payload_is_never_taken_for_one() {
 fn a_newer_format_is_refused_untouched() {
     let (mut files, _) = sound_files();
     let file = files.get_mut(&largest(&files, ".spill").clone()).unwrap();
-    file[8] = 3;
+    file[8] = 4;
     let checksum = crc32fast::hash(&file[..12]);
     file[12..16].copy_from_slice(&checksum.to_le_bytes());
     let disk = disk_with(&files);
     let error = Store::open(disk.clone(), OPTIONS, Lines::default().log()).err().unwrap();
-    assert!(matches!(error, Error::Newer { version: 3, .. }), "{error}");
+    assert!(matches!(error, Error::Newer { version: 4, .. }), "{error}");
     assert_eq!(disk.usage().operations, 0);
 }
 
