@@ -57,7 +57,9 @@ impl Group {
         connections: &Connections,
         most_members: usize,
     ) -> GroupStatus {
-        let window = |session: &Session| session.connection().map(|link| connections[link].peer().window);
+        let most = self.settings.max_inflight_messages.unwrap_or(u16::MAX);
+        let window =
+            |session: &Session| session.connection().map(|link| connections[link].peer().window.min(most));
         let silence = |session: &Session| {
             let link = session.connection().filter(|_| session.owed_acks() > 0)?;
             Some(cx.now.since(connections[link].awaiting_ack_since()))
@@ -70,6 +72,7 @@ impl Group {
             delivered: self.delivered,
             throughput: Throughput::default(),
             redeliveries: self.redeliveries,
+            retrying: self.retries.len(),
             dead_letters: self.dead_letters,
             waiting_publishers: connections.wait_list().publishers(Need::Queue(Owner::Group(self.id))),
             members_total: self.members.len(),

@@ -430,6 +430,8 @@ pub struct GroupStatus {
     pub throughput: Throughput,
     /// Messages that came back from a member, since the start.
     pub redeliveries: u64,
+    /// Messages that have failed and had to wait for a retry, and are neither done nor given up yet.
+    pub retrying: usize,
     /// Messages that it gave up, since the start.
     pub dead_letters: u64,
     /// Publishers that wait for room in its queue.

@@ -91,6 +91,17 @@ fn options_of_the_broker() {
         ("share_strategy sticky_publisher", |c| c.sharing.defaults.strategy = Strategy::StickyPublisher),
         ("share_ack_timeout 0", |c| c.sharing.defaults.ack_timeout = None),
         ("share_max_attempts 3", |c| c.sharing.defaults.max_attempts = 3),
+        ("share_retry_delay 2\t60 # remark", |c| {
+            c.sharing.defaults.retry_delay = rules::RetryDelay { base: secs(2), cap: secs(60) }
+        }),
+        ("share_retry_delay 5 5 g", |c| {
+            let retry_delay = rules::RetryDelay { base: secs(5), cap: secs(5) };
+            c.sharing.by_name =
+                vec![("g".into(), rules::ShareSettings { retry_delay, ..Default::default() })];
+        }),
+        ("share_retry_refused true", |c| c.sharing.defaults.retry_refused = true),
+        ("share_max_inflight_messages 1", |c| c.sharing.defaults.max_inflight_messages = Some(1)),
+        ("share_sticky_levels 2", |c| c.sharing.defaults.sticky_levels = Some(2)),
         ("share_max_queued_bytes 5000000000", |c| c.sharing.defaults.max_queued_bytes = 5_000_000_000),
         ("share_queue_full drop_oldest", |c| c.sharing.defaults.queue_full = WhenFull::DropOldest),
         ("share_queue_full refuse", |c| c.sharing.defaults.queue_full = WhenFull::Refuse),
@@ -395,6 +406,7 @@ fn a_value_out_of_range_is_an_error_on_its_line() {
         max_queued_bytes 99999999999999999999|max_connections --1|persistent_client_expiration 14|\
         mount_point a/#|tls_version tlsv1|accept_protocol_versions 4,6|listener 0|listener 65536|port 0|\
         share_group g|share_group a/b t|share_group g $share/g/t|share_max_attempts 0|\
+        share_retry_delay 5|share_retry_delay 5 g|share_retry_delay 0 1|share_retry_delay 9 8|\
         share_strategy random g|share_max_attempts 3 a+|start_type manual|restart_timeout 9 8|\
         topic t sideways|keepalive_interval 65536|bridge_receive_maximum 0|bridge_tcp_keepalive 1 2|\
         notification_topic a/+|bridge_session_expiry_interval -1|bridge_bind_address eth0|acl_file|\
