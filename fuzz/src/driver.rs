@@ -2,6 +2,7 @@ use std::collections::VecDeque;
 use std::mem::take;
 use std::time::Duration;
 
+use hikyaku_core::admin::{Cursor, Progress, Reply};
 use hikyaku_core::codec::Version;
 use hikyaku_core::store::{Batch, Health, Load, MemoryStore, Record};
 use hikyaku_core::{Action, Broker, Config, ConnectionId, Input, Instant, LoginTicket, Peer, Recovery};
@@ -26,6 +27,8 @@ pub struct Driver {
     pub wires: Vec<Wire>,
     /// The logins that await a verdict.
     pub logins: VecDeque<LoginTicket>,
+    /// Where the operator's last command would go on.
+    pub cursor: Option<Cursor>,
     /// Whether the store works only when it is [told to](Self::run_store).
     pub is_store_late: bool,
     /// Whether the store may hold bytes that the broker did not write, and so may pass on.
@@ -63,6 +66,7 @@ impl Driver {
             config,
             wires: Vec::new(),
             logins: VecDeque::new(),
+            cursor: None,
             is_store_late: false,
             is_store_garbled,
             broker,
@@ -222,8 +226,13 @@ impl Driver {
             Action::Log(_, line) => {
                 assert!(!line.contains(char::is_control), "a log line is not escaped: {line:?}");
             }
-            Action::Reply(..) => {}
-Action::Stopped => {
+            Action::Reply(_, reply) => {
+                self.cursor = match *reply {
+                    Ok(Reply::Messages { next, .. } | Reply::DeadLetters(Progress { next, .. })) => next,
+                    _ => None,
+                }
+            }
+            Action::Stopped => {
                 assert!(self.wires.is_empty(), "a connection is open after Stopped");
                 self.has_stopped = true;
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hikyaku_core::admin::{Command, DEAD_LETTERS};
 use hikyaku_core::codec::{Ack, Packet};
 use hikyaku_core::store::Health;
 use hikyaku_core::{Input, Peer, Verdict};
@@ -26,6 +27,7 @@ pub fn any(dice: &mut Dice<'_>, driver: &mut Driver) {
                 driver.handle(Input::Announce { topic: "$SYS/broker/log/N", payload: b"a line" });
             }
         }
+        _ if dice.one_in(2) => command(dice, driver),
         _ => {
             setup::change(dice, &mut driver.config);
             driver.handle(Input::Reconfigure(driver.config.clone().into()));
@@ -50,6 +52,27 @@ fn store(dice: &mut Dice<'_>, driver: &mut Driver) {
             driver.handle(Input::StoreHealth(health));
         }
     }
+}
+
+fn command(dice: &mut Dice<'_>, driver: &mut Driver) {
+    let name = dice
+        .pick(&[DEAD_LETTERS, "$share/g/a/#", "a", "b", "hub", "queue:1", "queue:2", "queue:3"])
+        .to_owned();
+    // A cursor may be from another command, or from before a restart.
+    let (source, from) =
+        (dice.rarely(2, &["g", "h", "hub"]).map(Into::into), driver.cursor.unwrap_or_default());
+    let command = match dice.below(10) {
+        0 => Command::Read { queue: name, from },
+        1 => Command::Purge { queue: name },
+        2 | 3 => Command::ReplayDeadLetters { source, from },
+        4 => Command::PurgeDeadLetters { source, from },
+        5 => Command::ShowClient(name),
+        6 => Command::DisconnectClient(name),
+        7 => Command::DeleteClient(name),
+        8 => Command::RetryBridge(name),
+        _ => Command::ResyncBridge(name),
+    };
+    driver.handle(Input::Command(0, command));
 }
 
 fn connect(dice: &mut Dice<'_>, driver: &mut Driver) {

@@ -6,7 +6,8 @@ use hikyaku_core::Config;
 use hikyaku_core::acl::Acl;
 use hikyaku_core::codec::{QoS, Version};
 use hikyaku_core::config::{
-    Address, BacklogPolicy, Bridge, DeclaredGroup, Lane, LaneSettings, Limits, Listener, ListenerId, Restart, RetryDelay, Secret, ShareSettings, StartType, Strategy, WhenFull,
+    Address, BacklogPolicy, Bridge, DeclaredGroup, Lane, LaneSettings, Limits, Listener, ListenerId, Restart,
+    RetryDelay, Secret, ShareSettings, StartType, Strategy, WhenFull,
 };
 use hikyaku_core::log::Levels;
 
@@ -152,10 +153,13 @@ fn share_settings(dice: &mut Dice<'_>) -> ShareSettings {
         strategy: dice.pick(&[Strategy::RoundRobin, Strategy::StickyTopic, Strategy::StickyPublisher]),
         ack_timeout: dice.one_in(2).then(|| seconds(dice)),
         max_attempts: dice.pick(&[20, 1, 2]),
-retry_delay: RetryDelay { base: Duration::from_secs(1), cap: Duration::from_secs(dice.pick(&[300, 1])) },
-retry_refused: dice.one_in(2),
-max_inflight_messages: dice.pick(&[None, Some(1)]),
-sticky_levels: dice.pick(&[None, Some(1)]),
+        retry_delay: RetryDelay {
+            base: Duration::from_secs(1),
+            cap: Duration::from_secs(dice.pick(&[300, 1])),
+        },
+        retry_refused: dice.one_in(2),
+        max_inflight_messages: dice.pick(&[None, Some(1)]),
+        sticky_levels: dice.pick(&[None, Some(1)]),
         max_queued_bytes: dice.pick(&[1 << 30, 100, 1000]),
         queue_full: when_full(dice),
     }

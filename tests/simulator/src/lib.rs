@@ -14,6 +14,7 @@ mod letter;
 mod marks;
 mod network;
 mod node;
+mod operator;
 mod pair;
 mod plan;
 mod process;

@@ -11,6 +11,7 @@ use crate::env::{Env, Phase};
 use crate::gateway::Gateway;
 use crate::marks::{Mark, Marks};
 use crate::network::Address;
+use crate::operator::Operator;
 use crate::plan::Site;
 use crate::process::{Host, Process};
 use crate::storage::Storage;
@@ -27,6 +28,7 @@ pub struct Node {
     gateway: Option<Gateway>,
     disk: SimDisk,
     process: Option<Process>,
+    operator: Operator,
     down_until: u64,
     /// What the wall clock would have said at the start of the run.
     wall_origin: u64,
@@ -45,6 +47,7 @@ impl Node {
             site,
             disk: SimDisk::new(env.dice.seed()),
             process: None,
+            operator: Operator::default(),
             down_until: 0,
             wall_origin: TODAY,
             past: Vec::new(),
@@ -69,6 +72,7 @@ impl Node {
                 self.site.link_speed,
             );
             process.step(&mut Host { site, uplink, link_speed, wall, checker: &mut self.checker, env });
+            self.operator.step(process, &self.site, &mut self.checker, env);
             process.storage.iter_mut().for_each(|storage| storage.step(site, env));
             let (used, limit) = (process.broker.memory_used(), self.site.settings.limits.memory_limit);
             assert!(used <= limit, "{used} bytes are in use, of {limit}");
@@ -103,7 +107,7 @@ impl Node {
         match started {
             Ok(process) => {
                 self.note("starts", env);
-                self.process = Some(process);
+                (self.process, self.operator) = (Some(process), Operator::default());
             }
             Err(error) => {
                 self.note(&format!("cannot start: {error}"), env);

@@ -83,7 +83,7 @@ pub struct Group {
 }
 
 impl Group {
-    fn shared_filter(&self) -> String {
+    pub fn shared_filter(&self) -> String {
         format!("$share/{}/{}/#", self.name, self.root)
     }
 }
@@ -103,6 +103,8 @@ pub struct Site {
     pub remote: Option<Manners>,
     /// The bytes that its bridge's link carries in a second, if it is slow.
     pub link_speed: Option<u64>,
+    /// The odds that its operator gives a command in a step.
+    pub command_odds: u32,
 }
 
 impl Site {
@@ -152,7 +154,8 @@ impl Site {
         let link_speed =
             link_speed.filter(|_| !(has_timeout && routes.iter().any(|route| route.share.is_some())));
         let rights = dice.one_in(3).then(|| Rights::draw(dice));
-        Self { settings, rights, stored: !dice.one_in(10), groups, parent, routes, remote, link_speed }
+        let (stored, command_odds) = (!dice.one_in(10), dice.pick(&[0, 0, 5, 30]));
+        Self { settings, rights, stored, groups, parent, routes, remote, link_speed, command_odds }
     }
 
     /// What the bridge of this site, which has this number, dials.
@@ -400,8 +403,10 @@ impl Persona {
         }
     }
 
-    pub fn undertaker(site: usize) -> Self {
-        Self::listener("undertaker", site, &["$share/dead/$dead/#"])
+    /// Reads the dead letters. It is slow to come where there is an operator, who could otherwise replay none.
+    pub fn undertaker(site: usize, plan: &Site) -> Self {
+        let return_odds = if plan.command_odds > 0 { 1000 } else { 100 };
+        Self { return_odds, ..Self::listener("undertaker", site, &["$share/dead/$dead/#"]) }
     }
 
     /// Joins a group at the end, in case it has no member.

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::SystemTime;
 
+use hikyaku_core::admin;
 use hikyaku_core::codec::Version;
 use hikyaku_core::status::{BridgeState, BridgeStatus, ParkReason, Status};
 use hikyaku_core::{Action, Broker, ConnectionId, Input, Instant, LoginTicket, Peer, Verdict};
@@ -82,6 +83,7 @@ fn bridge(broker: &Broker) -> BridgeStatus {
 /// Counts the states that last a while, and that no packet shows.
 fn mark_pressure(status: &Status, marks: &mut Marks) {
     marks.count(Mark::WaitedForStore, (status.waiting.for_store > 0).into());
+    marks.count(Mark::JobWaited, status.groups.iter().any(|group| group.retrying > 0).into());
     for bridge in &status.bridges {
         marks.count(Mark::RateLimited, bridge.rate_limit.is_some().into());
         for parked in &bridge.parked {
@@ -126,6 +128,7 @@ pub struct Process {
     is_stirred: bool,
     is_stopping: bool,
     pub has_stopped: bool,
+    pub replies: Vec<Result<admin::Reply, admin::Error>>,
 }
 
 impl Process {
@@ -142,6 +145,7 @@ impl Process {
             is_stirred: true,
             is_stopping: false,
             has_stopped: false,
+            replies: Vec::new(),
         }
     }
 
@@ -149,6 +153,10 @@ impl Process {
         self.is_stirred = true;
         self.is_stopping |= matches!(input, Input::Stop);
         self.broker.handle(self.now, input);
+    }
+
+    pub fn command(&mut self, command: admin::Command) {
+        self.handle(Input::Command(0, command));
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -298,7 +306,7 @@ impl Process {
             }
             Action::Load(load) => request(Request::Load(load)),
             Action::Log(_, line) => host.note(format_args!("log: {line}")),
-            Action::Reply(..) => unreachable!("no command was given"),
+            Action::Reply(_, reply) => self.replies.push(*reply),
             Action::Stopped => self.has_stopped = true,
         }
     }

@@ -58,7 +58,7 @@ impl<'a> World<'a> {
         for number in 0..env.dice.pick(&[1, 2, 2, 3]) {
             let site = Site::draw(&sites, &mut env.dice);
             env.note(format_args!("site{number} is {site:?}"));
-            clients.push(Client::new(Persona::undertaker(number)));
+            clients.push(Client::new(Persona::undertaker(number, &site)));
             sites.push(site);
         }
         for number in 0..env.dice.within(3..=7) as usize {

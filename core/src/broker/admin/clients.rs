@@ -7,7 +7,7 @@ use crate::Broker;
 use crate::admin::{Cursor, Error, Reply};
 use crate::codec::{Reason, Violation};
 use crate::collections::Key;
-use crate::context::CHORE_STEPS;
+
 use crate::ids::SessionId;
 use crate::session::Session;
 use crate::status::ClientStatus;
@@ -30,10 +30,11 @@ impl Broker {
     }
 
     pub(super) fn list_clients(&mut self, from: Cursor) -> Reply {
-        self.cx.turn.spend(CLIENTS_IN_A_PAGE * CHORE_STEPS);
         let mut rest = self.sessions.iter_from(from.position as u32).filter(|(_, it)| it.bridge().is_none());
-        let clients = rest.by_ref().take(CLIENTS_IN_A_PAGE).map(|(_, it)| self.describe_client(it)).collect();
+        let clients: Vec<_> =
+            rest.by_ref().take(CLIENTS_IN_A_PAGE).map(|(_, it)| self.describe_client(it)).collect();
         let next = rest.next().map(|(id, _)| Cursor { position: id.raw().index.into(), ..from });
+        self.cx.turn.spend(clients.len());
         Reply::Clients { clients, next }
     }
 

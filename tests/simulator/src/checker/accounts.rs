@@ -45,6 +45,10 @@ pub struct Claim {
     pub sent_on: Option<Stamp>,
     /// Whether a receiver has answered with a failure.
     pub refused: bool,
+    /// How often an operator may have put it back.
+    pub replays: u32,
+    /// Whether it may come after later messages: it was put back, or a crash may undo its deletion.
+    pub is_out_of_order: bool,
 }
 
 impl Claim {
@@ -98,6 +102,8 @@ impl Entry {
                 copied_at: 0,
                 sent_on: None,
                 refused: false,
+                replays: 0,
+                is_out_of_order: false,
             });
         }
     }
@@ -174,6 +180,11 @@ impl Accounts {
                 entry.claims[at].forgive();
             }
         }
+    }
+
+    pub fn put_out_of_order(&mut self, sink: Sink) {
+        let claims = self.entries.iter_mut().flat_map(|entry| &mut entry.claims);
+        claims.filter(|claim| claim.sink == sink).for_each(|claim| claim.is_out_of_order = true);
     }
 
     /// Takes away even the right to what has arrived so far.

@@ -47,6 +47,7 @@ impl Checker {
     pub(super) fn may_be_overtaken(&self, entry: &Entry) -> bool {
         let qos = self.site.route_out(&entry.topic).map_or(entry.qos, |route| route.qos.min(entry.qos));
         (qos == QoS::AtMostOnce && self.lanes_since(entry).count() > 1)
+            || entry.claim(Sink::Session(BRIDGE)).is_some_and(|claim| claim.is_out_of_order)
             || self.lanes_of(entry).any(|lane| lane.settings.backlog == BacklogPolicy::LiveFirst)
     }
 

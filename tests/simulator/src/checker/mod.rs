@@ -10,6 +10,7 @@
 
 mod accounts;
 mod audit;
+mod commands;
 mod compare;
 mod inbound;
 mod lanes;

@@ -114,7 +114,7 @@ impl Checker {
     }
 
     /// A dead letter pays the debt to the group or bridge that gave it up, which must have had cause.
-    fn identify_dead_letter(&mut self, number: usize, name: &str) -> Cargo {
+    pub(super) fn identify_dead_letter(&mut self, number: usize, name: &str) -> Cargo {
         let entry = &self.accounts.entries[number];
         let owner = name.strip_suffix(&entry.topic).and_then(|owner| owner.strip_suffix('/'));
         let sink = match owner.unwrap_or_else(|| panic!("m{} died as {name}", entry.letter)) {
@@ -159,6 +159,7 @@ impl Checker {
             if is_resend || (is_late && qos == QoS::AtLeastOnce) {
                 return;
             }
+            let arrivals = arrivals + claim.replays;
             assert!(claim.exact_copies < arrivals, "m{letter} was doubled at QoS 2");
             assert!(claim.exact_copies + claim.loose_copies < arrivals, "m{letter} was repeated needlessly");
             match qos {
@@ -173,7 +174,9 @@ impl Checker {
 
     fn check_order(&mut self, link: &Link, cargo: Cargo) {
         let (entry, later) = self.accounts.entries[cargo.entry..].split_first().expect("it is there");
-        if !entry.is_ordinary() || entry.claim(cargo.sink).is_some_and(|claim| claim.debt == Debt::Paid) {
+        if !entry.is_ordinary()
+            || entry.claim(cargo.sink).is_some_and(|it| it.debt == Debt::Paid || it.is_out_of_order)
+        {
             return;
         }
         // One that had expired may not have, if a crash takes the clock back.

@@ -123,6 +123,8 @@ pub struct Session {
     pub attempts: Vec<Attempt>,
     /// The earliest time at which it may have ended.
     pub ends: u64,
+    /// When an operator last asked for it to be deleted.
+    pub deleted: Stamp,
     /// Every one that it has ever asked for.
     pub subscriptions: Vec<Subscription>,
     /// Incoming QoS 2 messages that await their PUBREL.
@@ -243,6 +245,9 @@ impl Checker {
         let later = session.attempts.iter().filter(|attempt| attempt.number > link.number);
         let taken_over = |later: &Attempt| later.ends.min(link.alive_at + link.lifetime);
         session.ends = later.map(taken_over).min().unwrap_or(u64::MAX);
+        if session.deleted > link.number {
+            session.ends = session.ends.min(self.now);
+        }
         session.current = link.number;
         assert!(!(link.clean && connack.session_present), "a clean start found a session");
         let says_nothing = link.version == Version::V31;
@@ -335,7 +340,7 @@ impl Checker {
     }
 
     /// An undeclared group may have ended with the session, and then took nothing more.
-    fn may_end(&mut self, session: usize, time: u64) {
+    pub(super) fn may_end(&mut self, session: usize, time: u64) {
         let session = &mut self.sessions[session];
         session.ends = session.ends.min(time);
         for sink in session.groups() {
