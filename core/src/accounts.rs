@@ -3,12 +3,8 @@
 use crate::journal::{CAN_STORE, Commit, Journal};
 use crate::message::SharedMessage;
 
-/// The store may keep one copy of a message for many queues. Between its reports, the core assumes that it does so for
-/// a message of at least `SHARED_LEN` bytes, once that saves at least `SHARED_SAVING` bytes.
-///
-/// The file store also shares unbroken runs of shorter messages, which only its reports show. Eviction takes those for
-/// each session's own, so it empties one session after another and frees little until it has reached the last.
-const SHARED_LEN: u64 = 512;
+/// The store may keep one copy of a message for many queues. Between its reports, the core assumes that it does so once
+/// that saves this many bytes.
 const SHARED_SAVING: u64 = 16 << 10;
 
 /// A number of messages, and their size.
@@ -115,7 +111,7 @@ impl Accounts {
     #[inline]
     pub fn count_copy(&mut self, len: u64, earlier: u64) {
         let saving = |copies: u64| Some(len * copies).filter(|saving| *saving >= SHARED_SAVING).unwrap_or(0);
-        if let Some(shared) = self.shared.as_mut().filter(|_| CAN_STORE && earlier > 0 && len >= SHARED_LEN) {
+        if let Some(shared) = self.shared.as_mut().filter(|_| CAN_STORE && earlier > 0) {
             *shared += saving(earlier) - saving(earlier - 1);
         }
     }

@@ -45,6 +45,7 @@ pub struct Recovery {
     /// The records of parked topics and lanes, whose bridges may not have come yet.
     bridge_queues: Vec<(Vec<u8>, Vec<u8>)>,
     queues: Vec<QueueSummary>,
+    shared_bytes: BTreeMap<u64, u64>,
     scratch: Vec<u64>,
     /// Sessions that a later one with the same client identifier has replaced.
     replaced: Vec<SessionId>,
@@ -61,6 +62,7 @@ impl Recovery {
             dependents: Vec::new(),
             bridge_queues: Vec::new(),
             queues: Vec::new(),
+            shared_bytes: BTreeMap::new(),
             scratch: Vec::new(),
             replaced: Vec::new(),
         }
@@ -128,6 +130,12 @@ impl Recovery {
         }
     }
 
+    /// Says about how many of a queue's bytes the store keeps in one copy for several queues. When sessions must make
+    /// room, those that share messages then lose the oldest together, as nothing is freed otherwise.
+    pub fn shared(&mut self, queue: u64, bytes: u64) {
+        self.shared_bytes.insert(queue, bytes.min(1 << 56));
+    }
+
     fn note_number(&mut self, number: u64) -> Result<(), Corrupt> {
         self.broker.cx.last_number =
             self.broker.cx.last_number.max(Some(number).filter(|it| it >> 56 == 0).ok_or(Corrupt)?);
@@ -193,6 +201,7 @@ impl Recovery {
                 let owner = self.owner_of_queue(summary.queue);
                 let (queue, cx) = self.broker.queue(owner);
                 queue.recover_tail(cx, &summary);
+                queue.count_shared(self.shared_bytes.get(&summary.queue).copied().unwrap_or(0));
             }
         }
         let mut dependents = take(&mut self.dependents);

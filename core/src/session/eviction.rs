@@ -101,9 +101,17 @@ impl Sessions {
     /// `first` holds only the end of the same messages, so it is cut down to as many bytes as `first` has left.
     fn drop_from_others(&mut self, cx: &mut Context, first: SessionId, most: u64) -> u64 {
         let (left, mut dropped) = (self[first].queue().total().bytes, 0);
+        // The queues may share less than was assumed, and only the store's reports show that.
+        let shared = cx.accounts.shared_bytes();
         for id in self.offline_queues.sessions.keys().collect::<Vec<_>>() {
             cx.turn.spend(1);
-            let surplus = self[id].queue().total().bytes.saturating_sub(left).min(most);
+            let surplus = self[id]
+                .queue()
+                .total()
+                .bytes
+                .saturating_sub(left)
+                .min(most)
+                .min(shared.saturating_sub(dropped));
             if surplus > 0 && self[id].queue().is_mostly_shared() {
                 dropped += self.drop_from(cx, id, surplus);
             }

@@ -118,6 +118,24 @@ fn all_that_hold_the_oldest_shared_messages_lose_them_together() {
 }
 
 #[test]
+fn short_messages_that_many_share_count_once_too() {
+    let hub = with_share_for(200);
+    (0..60).for_each(|number| hub.absentee(&format!("c{number}"), "news", 1));
+    hub.publish_all(bulk("news", 1000, 400));
+    let [first, last] = ["c0", "c59"].map(|id| hub.resume(id).drain().len());
+    assert!(first > 400 && last == first, "{first} {last}");
+}
+
+#[test]
+fn if_the_store_shares_less_than_was_assumed_only_the_longest_absent_lose() {
+    let hub = with_share_for(3000);
+    (0..40).for_each(|number| hub.absentee(&format!("c{number}"), "news/#", 1));
+    hub.fill("news/a", 100);
+    hub.report_stored(hub.status().queued_bytes);
+    assert_eq!(["c0", "c20", "c39"].map(|id| hub.resume(id).drain().len()), [0, 100, 100]);
+}
+
+#[test]
 fn a_full_queue_that_nobody_reads_stays_in_the_store() {
     let hub = Hub::new(|config| config.limits.max_queued_messages = Some(100));
     (0..100).for_each(|number| hub.absentee(&format!("c{number}"), "jobs/#", 1));

@@ -64,8 +64,17 @@ struct Message {
     bytes: Bytes,
     /// How many unsettled items have this message.
     items: u32,
+    /// A hash of the set of queues that it was pushed to.
+    receivers: u32,
     /// Its identifier, once a checkpoint has stored it as a shared message.
     shared: Option<NonZeroU64>,
+}
+
+impl Message {
+    /// Whether it is stored as a shared message, or will be.
+    fn is_shared(&self, sharing: Sharing) -> bool {
+        self.shared.is_some() || sharing.pays(self.bytes.len(), self.items.into())
+    }
 }
 
 #[derive(Default)]
@@ -91,16 +100,25 @@ impl Memtable {
 
     /// About the most bytes that its items will take in spill files.
     pub fn spill_bytes(&self, sharing: Sharing) -> u64 {
-        let size = |Message { bytes, items, shared }: &Message| {
-            let (own, items) = (Body::own_size(bytes), u64::from(*items));
-            match shared {
-                _ if (bytes.len() as u64) < sharing.min_range_bytes => items * own,
-                Some(_) => items * Body::REFERENCE_SIZE,
-                None if sharing.pays(bytes.len(), items) => own + items * Body::REFERENCE_SIZE,
-                None => items * own,
-            }
+        let own_size = |message: &Message| u64::from(message.items) * Body::own_size(&message.bytes);
+        let (shared, own): (Vec<_>, Vec<_>) = self.messages.iter().partition(|it| it.is_shared(sharing));
+        // Shared messages that follow each other to the same queues make one range in each of them.
+        let range_size = |range: &[&Message]| -> u64 {
+            let is_long =
+                range.iter().map(|it| it.bytes.len() as u64).sum::<u64>() >= sharing.min_range_bytes;
+            let size = |it: &&Message| {
+                let copy = if it.shared.is_none() { Body::own_size(&it.bytes) } else { 0 };
+                copy + if is_long { u64::from(it.items) * Body::REFERENCE_SIZE } else { own_size(it) }
+            };
+            range.iter().map(size).sum()
         };
-        self.messages.iter().map(size).sum()
+        let ranges = shared.chunk_by(|one, next| one.receivers == next.receivers);
+        own.into_iter().map(own_size).chain(ranges.map(range_size)).sum()
+    }
+
+    pub fn shared_items(&self, queue: u64, sharing: Sharing) -> u64 {
+        self.entries(queue, 0..u64::MAX).filter(|it| self.messages[self.index(it)].is_shared(sharing)).count()
+            as u64
     }
 
     /// The position of a queue's last item.
@@ -110,9 +128,18 @@ impl Memtable {
 
     /// Adds an item after its queue's others. `message` is a part of `batch`.
     pub fn push(&mut self, queue: u64, position: u64, label: u32, batch: &Bytes, message: &[u8]) {
+        // The square keeps sets whose numbers have the same sum apart.
+        let receivers = (queue.wrapping_mul(0x9E37_79B9_7F4A_7C15).wrapping_pow(2) >> 32) as u32;
         match self.messages.back_mut() {
-            Some(last) if std::ptr::eq(&*last.bytes, message) => last.items += 1,
-            _ => self.messages.push_back(Message { bytes: batch.slice_ref(message), items: 1, shared: None }),
+            Some(last) if std::ptr::eq(&*last.bytes, message) => {
+                (last.items, last.receivers) = (last.items + 1, last.receivers.wrapping_add(receivers))
+            }
+            _ => self.messages.push_back(Message {
+                bytes: batch.slice_ref(message),
+                items: 1,
+                receivers,
+                shared: None,
+            }),
         }
         let message = self.first.wrapping_add(self.messages.len() as u32 - 1);
         let list = self.queues.entry(queue).or_default();
@@ -226,7 +253,7 @@ impl Memtable {
     /// About `max_bytes` of the old messages that should be shared and are not yet, each with its number.
     pub fn to_share(&self, sharing: Sharing, max_bytes: u64) -> Vec<(u32, Bytes)> {
         let (mut chosen, mut total) = (Vec::new(), 0);
-        for (index, Message { bytes, items, shared }) in (0..).zip(self.messages.range(..self.old)) {
+        for (index, Message { bytes, items, shared, .. }) in (0..).zip(self.messages.range(..self.old)) {
             if shared.is_none() && sharing.pays(bytes.len(), (*items).into()) {
                 chosen.push((self.first.wrapping_add(index), bytes.clone()));
                 total += Body::own_size(bytes);

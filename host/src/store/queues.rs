@@ -1,5 +1,6 @@
 //! Where each queue's unsettled items are: its older ones in runs, its newer ones still in memory.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io;
 use std::iter::once;
@@ -13,6 +14,7 @@ use super::files::Files;
 use super::index::{Index, IndexRow};
 use super::item::{Body, Items, StoredItem, take_fitting};
 use super::memtable::Memtable;
+use super::options::Sharing;
 use super::run::{Run, RunKey};
 use super::shared::{RefCounts, SHARED};
 
@@ -211,6 +213,14 @@ impl Queues {
             files.log(Level::Error, line);
         }
         Ok(Loaded { ticket: load.ticket, items, next })
+    }
+
+    /// How many of a queue's items refer to shared messages, or are likely to after the next checkpoint.
+    pub fn shared_items(&self, queue: u64, sharing: Sharing) -> u64 {
+        let in_run =
+            |(_, run): (_, Cow<'_, Run>)| run.shared_ids(&ALL).map(|ids| ids.end - ids.start).sum::<u64>();
+        self.index.range(RunKey::all_of(queue)).map(in_run).sum::<u64>()
+            + self.memtable.shared_items(queue, sharing)
     }
 
     /// Every queue that holds something. Only runs that are partly settled have to be read.

@@ -85,7 +85,11 @@ impl Store {
         if queues.last().map_or(0, |last| last.queue) < highest {
             recovery.queue(QueueSummary { queue: highest, positions: 0..0, len: 0, bytes: 0 });
         }
-        queues.into_iter().for_each(|queue| recovery.queue(queue));
+        for summary in queues {
+            let shared = self.parts.queues.shared_items(summary.queue, self.parts.space.options().sharing());
+            recovery.shared(summary.queue, summary.bytes / summary.len.max(1) * shared);
+            recovery.queue(summary);
+        }
         if unreadable > 0 {
             self.log(Level::Error, format!("Store: {unreadable} records make no sense, and are ignored."));
         }

@@ -1,8 +1,13 @@
 //! A message for many queues is stored once.
 
-use hikyaku_core::store::{Change, Item};
+use std::collections::BTreeSet;
+
+use hikyaku_core::status::StoreUsage;
+use hikyaku_core::store::{Change, ChangeWriter, Health, Item, Record, changes};
+use hikyaku_core::{Config, Input, Instant};
 use hikyaku_host::store::Disk;
 
+use crate::format::message;
 use crate::rig::{Rig, load_all, push};
 
 fn spilled(rig: &Rig) -> usize {
@@ -226,4 +231,63 @@ fn references_take_little_of_the_index_however_many_spill_files_they_lead_to() {
     }
     let index = rig.sizes(".table").into_iter().max().unwrap() as u64;
     assert!(index < 4 * queues * count, "{index} bytes");
+}
+
+#[test]
+fn short_messages_count_once_only_where_they_follow_each_other_to_the_same_queues() {
+    for (audiences, expected) in [(1, 80_000..500_000), (2, 8_000_000..9_000_000)] {
+        let mut rig = Rig::new(8 << 20);
+        for number in 0..200 {
+            let (message, first) = ([number as u8; 400], 1 + number % audiences * 100);
+            rig.commit((first..first + 100).map(|queue| push(queue, number / audiences, &message)));
+        }
+        let before = rig.store.queued_bytes();
+        rig.restart();
+        let after = rig.store.queued_bytes();
+        assert!(expected.contains(&before) && expected.contains(&after), "{before} and then {after}");
+    }
+}
+
+#[test]
+fn after_a_restart_sessions_that_share_messages_still_lose_the_oldest_together() {
+    let (mut rig, mut records) = (Rig::new(8 << 20), ChangeWriter::default());
+    for id in 1..=60 {
+        let client_id = &[b'0' + id as u8];
+        let (listener, offline_since) = (Default::default(), Some(Instant::from_millis(0)));
+        let (mqtt5, edge, missed_retained, expiry) = (true, false, false, u32::MAX);
+        Record::Session {
+            id,
+            client_id,
+            username: None,
+            listener,
+            mqtt5,
+            edge,
+            missed_retained,
+            expiry,
+            offline_since,
+        }
+        .put(&mut records);
+    }
+    rig.commit(changes(&records.finish()).map(Result::unwrap));
+    for position in 0..400 {
+        let news = message(&[position as u8; 400]);
+        rig.commit((1..=60).map(|queue| push(queue, position, &news)));
+    }
+    rig.restart();
+    let (now, queued_bytes) = (Instant::from_millis(5000), rig.store.queued_bytes());
+    let mut broker = rig.store.recover(Config::default(), 1, now).unwrap();
+    for room in [2 * queued_bytes, 0] {
+        broker.handle(now, Input::StoreHealth(Health { room, writable: true }));
+        broker.handle(now, Input::StoreUsage(StoreUsage { queued_bytes, ..StoreUsage::default() }));
+        while broker.next_action().is_some() {}
+    }
+    // They have had their share, and now take a fifth more.
+    broker.handle(
+        now,
+        Input::StoreUsage(StoreUsage { queued_bytes: queued_bytes / 5 * 6, ..StoreUsage::default() }),
+    );
+    while broker.next_action().is_some() {}
+    let kept: BTreeSet<_> =
+        broker.clients(60, |_| true).iter().map(|client| client.backlog.messages).collect();
+    assert!(kept.len() == 1 && (200..400).contains(kept.first().unwrap()), "{kept:?}");
 }
