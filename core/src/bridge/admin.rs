@@ -26,9 +26,7 @@ impl Forwarder<'_> {
     pub fn resync(&mut self) {
         log!(self.cx, Notice, "An operator has {} send its retained messages again.", self.bridge);
         self.bridge.retained.forget_what_has_crossed();
-        self.bridge.retained_set.queue_has_gaps = true;
-        self.owe_retained_set_again();
-        self.offer_retained_set();
+        self.make_up_for_gaps();
         self.session.wake(self.cx);
         self.dial_now();
     }
@@ -40,8 +38,9 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Its queues are about to be purged. The two brokers must still come to agree on the retained values.
-    pub fn requeue_retained_changes(&mut self) {
+    /// Messages have been purged without being read. Any may have been a topic's retained value, which must still cross.
+    pub fn purged_unread(&mut self) {
         self.bridge.retained.queues_are_empty(self.cx);
+        self.make_up_for_gaps();
     }
 }

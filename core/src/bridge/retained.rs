@@ -186,9 +186,7 @@ impl Forwarder<'_> {
         let is_latest = is_retained || self.retained.is_current(message, self.cx.now);
         if is_latest && !self.bridge.retained.change_is_unqueued(self.cx, message.topic) {
             // There is no memory to remember the topic, so the whole set is sent.
-            self.bridge.retained_set.queue_has_gaps = true;
-            self.owe_retained_set_again();
-            self.offer_retained_set();
+            self.make_up_for_gaps();
         }
     }
 

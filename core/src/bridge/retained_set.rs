@@ -47,6 +47,13 @@ impl Forwarder<'_> {
         self.owe_retained_set(true);
     }
 
+    /// Sends the whole set, also the values that should be in the queue and may not be.
+    pub(super) fn make_up_for_gaps(&mut self) {
+        self.bridge.retained_set.queue_has_gaps = true;
+        self.owe_retained_set_again();
+        self.offer_retained_set();
+    }
+
     pub(super) fn offer_retained_set(&mut self) {
         if self.session.connection().is_some()
             && self.bridge.retained_set.is_owed

@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 
 use super::Broker;
 use crate::codec::property::{self, Value};
-use crate::codec::{ConnAck, Connect, Packet, Properties, Reason, Result, Version, extension};
+use crate::codec::{ConnAck, Connect, Packet, Properties, Reason, Result, Version, Violation, extension};
 use crate::config::Secret;
 use crate::connection::{CloseReason, Stage, check_connect};
 use crate::ids::SessionId;
@@ -22,6 +22,9 @@ use crate::{ConnectionId, LoginTicket, Origin, Verdict};
 impl Broker {
     /// If the password has to be checked first, the connection is suspended, and this is called again afterwards.
     pub(super) fn connect(&mut self, id: ConnectionId, index: usize, connect: &Connect<'_>) -> Result {
+        if self.connections[id].stage() != Stage::Approved {
+            self.connections[id].connect_arrival = self.cx.next_arrival();
+        }
         let (connection, listener) = (&self.connections[id], &self.cx.config.listeners[index]);
         check_connect(&self.cx, listener, connect)?;
         let proved: Option<Box<[u8]>> = connection.proved_username().map(Into::into);
@@ -85,6 +88,11 @@ impl Broker {
         let extra = will.as_ref().map_or(0, Will::len)
             + self.connections[id].password_to_keep(connect).map_or(0, <[u8]>::len);
         let old = self.sessions.check_login(&self.cx, &identity, connect, extra)?;
+        // A client that gives up on a slow password check connects again, and the two checks can end in either order.
+        let current = old.and_then(|old| self.sessions[old].connection()).map(|link| &self.connections[link]);
+        if current.is_some_and(|it| it.connect_arrival > self.connections[id].connect_arrival) {
+            return Err(Violation::new(Reason::SERVER_BUSY, "a later CONNECT has its session"));
+        }
         let (session, session_present, mut commit) = self.take_session(id, old, identity, connect);
         // The will of an earlier connection must not come after what the client publishes on this one.
         if let Some(will) = self.sessions.take_due_will_of(&mut self.cx, session) {

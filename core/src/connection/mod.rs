@@ -40,7 +40,7 @@ use crate::budget::{Audit, Budget};
 use crate::codec::{Properties, QoS, Version, property};
 use crate::config::Listener;
 use crate::ids::{BridgeId, SessionId};
-use crate::{Compression, Config, ConnectionId, Instant};
+use crate::{Arrival, Compression, Config, ConnectionId, Instant};
 
 /// The most messages in flight. The other packet identifiers are left for a bridge's own packets.
 pub(crate) const WIDEST_WINDOW: u16 = 65_000;
@@ -150,6 +150,8 @@ pub(crate) struct Connection {
     clocks: Clocks,
     /// Set if it has taken its session over.
     rival: Option<Box<Rival>>,
+    /// When its CONNECT came.
+    pub connect_arrival: Arrival,
 
     /// The start of a packet, or all that has come during a pause.
     unread: Vec<u8>,
@@ -182,6 +184,7 @@ impl Connection {
             is_unchecked: false,
             clocks: Clocks::new(now),
             rival: None,
+            connect_arrival: Arrival::default(),
             unread: Vec::new(),
             pauses: 0,
             oversize: None,

@@ -78,7 +78,7 @@ impl Entry {
         self.options.retain
             && matches!(
                 settlement,
-                Settlement::Lost(Loss::Oldest | Loss::Offline | Loss::Expired | Loss::TooOld)
+                Settlement::Lost(Loss::Oldest | Loss::Offline | Loss::Expired | Loss::TooOld | Loss::Purged)
             )
     }
 

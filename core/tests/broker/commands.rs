@@ -106,6 +106,21 @@ fn a_purge_ends_the_retries_and_lets_waiting_publishers_in() {
 }
 
 #[test]
+fn a_topics_retained_value_still_crosses_a_bridge_that_is_purged() {
+    let hub = Hub::bridged(&["# out 1"], |_| ());
+    hub.answer().vanish();
+    hub.publish_all([msg("head", 1).retained(), msg("head", 2).retained()]);
+    hub.publish_all(bulk("readings", 3000, KIB));
+    hub.publish(msg("tail", 3).retained());
+    assert_eq!(purge(&hub, "up"), (3003, 0));
+    hub.crash_and_start();
+    assert_eq!(
+        sorted(hub.answer_again().drain_patiently().lines()),
+        ["head=2 q1 retain", "tail=3 q1 retain"]
+    );
+}
+
+#[test]
 fn a_reply_waits_until_the_change_is_durable() {
     let hub = Hub::default();
     hub.absentee("away", "a", 1);

@@ -28,3 +28,13 @@ fn a_client_that_replaces_a_dead_connection_now_and_then_is_no_problem() {
         hub.wait(300);
     }
 }
+
+#[test]
+fn an_earlier_connect_whose_password_check_ends_later_does_not_take_over() {
+    let hub = Hub::new(|config| secure(config, ""));
+    hub.hold_logins();
+    let [earlier, later] = [(); 2].map(|()| hub.knock(hello("c").user("ann")));
+    hub.answer_logins_in_reverse();
+    assert_eq!([&earlier, &later].map(|it| it.read_connack().reason), [Reason::SERVER_BUSY, Reason::SUCCESS]);
+    later.ping();
+}

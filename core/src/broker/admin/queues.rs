@@ -125,9 +125,7 @@ impl Broker {
             (self.name_of(named), |it: &Self| it.parts_of(named).iter().map(|it| it.2.total().len).sum());
         let before: u64 = count(self);
         let owners: Vec<_> = self.parts_of(named).iter().map(|(_, owner, _)| *owner).collect();
-        if let Some(bridge) = self.bridge_of(named) {
-            self.forwarder(bridge).requeue_retained_changes();
-        }
+
         owners.into_iter().for_each(|owner| self.purge_part(owner));
         let kept = count(self);
         let deleted = before - kept;
@@ -147,7 +145,7 @@ impl Broker {
         let in_memory = self.entries_in_memory(owner, queue).filter(|it| it.is_stored()).map(Entry::position);
         let kept = in_memory.collect();
         let (queue, cx) = self.queue(owner);
-        queue.drop_stored(cx, kept);
+        let unread = queue.drop_stored(cx, kept);
         let mut entries: Vec<_> = core::iter::from_fn(|| queue.pop(&mut cx.budget)).collect();
         if let Some(id) = owner.session() {
             // A receiver that holds a QoS 2 identifier would take the next use of it for a repeat.
@@ -156,7 +154,11 @@ impl Broker {
             for delivery in session.in_flight_mut().take_unsent_if(&mut self.cx.budget, can_go) {
                 entries.push(session.complete(&mut self.cx, &mut self.connections, delivery).1);
             }
-            session.note_missed_retained(&mut self.cx);
+            match session.bridge() {
+                _ if unread == 0 => {}
+                Some(bridge) => self.forwarder(bridge).purged_unread(),
+                None => session.note_missed_retained(&mut self.cx),
+            }
         }
         self.cx.turn.spend(entries.len());
         entries.into_iter().for_each(|entry| self.settle(owner, entry, Settlement::Lost(Loss::Purged)));

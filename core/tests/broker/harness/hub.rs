@@ -251,6 +251,11 @@ impl Hub {
         self.node().revoked.push(user.into());
     }
 
+    pub fn answer_logins_in_reverse(&self) {
+        self.node().logins.reverse();
+        self.release();
+    }
+
     /// Answers the oldest login that is held, and gives it.
     pub fn answer_login(&self, verdict: Verdict) -> hikyaku_core::Login {
         let login = self.node().logins.remove(0);

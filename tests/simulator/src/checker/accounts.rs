@@ -212,6 +212,8 @@ pub struct Retained {
     /// Topics whose last value may be known to a neighbour only: it was denied in silence, or passed on and then
     /// lost in a crash before it was acknowledged.
     pub unsure: BTreeSet<String>,
+    /// Topics of which an operator may have purged a change that was on its way to a neighbour.
+    pub purged: BTreeSet<String>,
     /// Each topic with each session that has asked to change it, and to what.
     pub writers: BTreeSet<(String, usize, Option<Letter>)>,
     /// The payloads that the auditor has been given.

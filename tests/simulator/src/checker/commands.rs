@@ -46,11 +46,11 @@ impl Checker {
         }
     }
 
-    /// If this is the queue for another broker, that may never learn of a retained value that has been set so far.
+    /// A bridge forgets deletions of retained values. An edge learns of the values that it has missed on its next link.
     fn may_drop_retained(&mut self, sink: Sink) {
-        if sink == Sink::Session(BRIDGE) || self.name(sink).starts_with("site") {
-            self.retained.unsure.extend(self.retained.candidates.keys().cloned());
-        }
+        let (is_bridge, is_edge) = (sink == Sink::Session(BRIDGE), self.name(sink).starts_with("site"));
+        let changes = self.retained.writers.iter().filter(|(.., to)| is_edge || (is_bridge && to.is_none()));
+        self.retained.purged.extend(changes.map(|(topic, ..)| topic.clone()));
     }
 
     /// A queue may hold only what its owner has a claim on.

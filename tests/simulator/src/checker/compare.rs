@@ -50,7 +50,7 @@ impl Checker {
 
     /// Whether a neighbour may hold a later value than this broker ever stored.
     pub fn is_unsure_of(&self, topic: &str) -> bool {
-        self.retained.unsure.contains(topic)
+        self.retained.unsure.contains(topic) || self.retained.purged.contains(topic)
     }
 
     /// Whether anybody has changed the retained value but this client, or else the bridge.

@@ -124,9 +124,6 @@ impl Checker {
 
     /// Whether the topic may be parked.
     fn is_troubled(&self, topic: &str) -> bool {
-        let mut entries = self.accounts.entries.iter().filter(|entry| entry.topic == topic);
-        self.unwelcome.contains(topic)
-            || !self.only_met_hikyaku
-            || entries.any(|entry| entry.claim(Sink::Session(BRIDGE)).is_some_and(|claim| claim.refused))
+        self.unwelcome.contains(topic) || self.refused_topics.contains(topic) || !self.only_met_hikyaku
     }
 }

@@ -85,6 +85,8 @@ pub struct Checker {
     unwelcome: BTreeSet<String>,
     /// Whether a link has ended before all was written, so that a message in flight may not have been seen.
     has_unseen_deliveries: bool,
+    /// Topics on which it has refused anything, be it only the deletion of a retained value.
+    refused_topics: BTreeSet<String>,
     /// Topics that it has called invalid.
     invalid: BTreeSet<String>,
     /// Whether every link of the bridge so far was between two Hikyakus.
@@ -131,6 +133,7 @@ impl Checker {
             is_cramped: site.is_short_of_memory(),
             unwelcome: BTreeSet::new(),
             has_unseen_deliveries: false,
+            refused_topics: BTreeSet::new(),
             invalid: BTreeSet::new(),
             hosts: BTreeMap::new(),
             remote_hosts: Vec::new(),

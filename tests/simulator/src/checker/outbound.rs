@@ -207,6 +207,7 @@ impl Checker {
             (link.unacknowledged.get(&ack.packet_id).copied().flatten(), ack.reason.0 >= 0x80);
         if let Some((topic, _)) = link.topics.get(&ack.packet_id).cloned() {
             link.accepted.extend((!refused).then_some((ack.packet_id, cargo)));
+            self.refused_topics.extend(refused.then(|| topic.clone()));
             match ack.reason {
                 Reason::NOT_AUTHORIZED => self.unwelcome.insert(topic),
                 Reason::TOPIC_INVALID => self.invalid.insert(topic),
