@@ -13,6 +13,7 @@ use crate::log::{Destination, Timestamp};
 pub(super) const HOST: Options<Settings> = &[
     ("user", |s, v| v.set(&mut s.user)),
     ("pid_file", |s, v| v.set(&mut s.pid_file)),
+    ("control_socket", |s, v| v.set(&mut s.control_socket)),
     ("set_tcp_nodelay", |s, v| v.set(&mut s.tcp_nodelay)),
     ("persistence", |s, v| v.set(&mut s.persistence.enabled)),
     ("persistence_location", |s, v| v.set(&mut s.persistence.location)),

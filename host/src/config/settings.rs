@@ -30,6 +30,8 @@ pub struct Settings {
     pub user: Option<String>,
     /// Where to write the process id.
     pub pid_file: Option<PathBuf>,
+    /// Where the binaries take an operator's commands, in place of the store's folder.
+    pub control_socket: Option<PathBuf>,
     /// Whether to turn off Nagle's algorithm on every connection.
     pub tcp_nodelay: bool,
     /// Where to write TLS secrets for Wireshark.
@@ -50,6 +52,7 @@ impl Default for Settings {
             log: LogSettings::default(),
             user: None,
             pid_file: None,
+            control_socket: None,
             tcp_nodelay: true,
             tls_keylog: None,
             origin: None,

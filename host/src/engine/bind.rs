@@ -169,6 +169,11 @@ fn bind_tcp(address: SocketAddr, interface: Option<&str>) -> io::Result<Bound> {
 }
 
 fn bind_unix(path: &Path) -> io::Result<Bound> {
+    listen(bind_unix_socket(path)?, Some(SocketFile(path.to_owned())))
+}
+
+/// Makes the socket's file. Nobody can connect until the socket listens.
+pub(super) fn bind_unix_socket(path: &Path) -> io::Result<Socket> {
     // Remove a socket file that a crash left behind, but never a socket in use or any other kind of file.
     let is_socket = fs::symlink_metadata(path).is_ok_and(|metadata| metadata.file_type().is_socket());
     if is_socket && UnixStream::connect(path).is_err_and(|e| e.kind() == io::ErrorKind::ConnectionRefused) {
@@ -176,7 +181,7 @@ fn bind_unix(path: &Path) -> io::Result<Bound> {
     }
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
     socket.bind(&SockAddr::unix(path)?)?;
-    listen(socket, Some(SocketFile(path.to_owned())))
+    Ok(socket)
 }
 
 fn listen(socket: Socket, file: Option<SocketFile>) -> io::Result<Bound> {

@@ -12,6 +12,10 @@ use super::dial::Link;
 use super::prepared::Prepared;
 use super::{PipeReader, PipeWriter, Token};
 
+/// Work for the store's thread. It is called with `None` if the broker has no store.
+#[cfg(feature = "program")]
+type StoreJob = Box<dyn FnOnce(Option<&mut crate::store::Store>) + Send>;
+
 pub(super) enum Command {
     /// The result of a password check or of the store's work, which goes straight to the core.
     Input(Input<'static>),
@@ -24,6 +28,10 @@ pub(super) enum Command {
     Reload(Box<Prepared>),
     #[cfg(feature = "program")]
     Save,
+    #[cfg(feature = "program")]
+    Administer(hikyaku_core::admin::Command, Sender<super::control::Answer>),
+    #[cfg(feature = "program")]
+    WithStore(StoreJob),
     Stop,
 }
 

@@ -74,6 +74,28 @@ impl Handle {
         self.commands.send(Command::Save);
     }
 
+    /// Hands an operator's command to the core. The channel closes with no answer if the broker stops first.
+    #[cfg(feature = "program")]
+    pub(crate) fn administer(
+        &self,
+        command: hikyaku_core::admin::Command,
+    ) -> mpsc::Receiver<super::control::Answer> {
+        let (reply, answer) = mpsc::channel();
+        self.commands.send(Command::Administer(command, reply));
+        answer
+    }
+
+    /// Runs `work` on the store's thread, after every batch so far. It gets `None` if there is no store.
+    #[cfg(feature = "program")]
+    pub(crate) fn with_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Option<&mut crate::store::Store>) -> T + Send + 'static,
+    ) -> mpsc::Receiver<T> {
+        let (reply, answer) = mpsc::channel();
+        self.commands.send(Command::WithStore(Box::new(move |store| drop(reply.send(work(store))))));
+        answer
+    }
+
     /// Runs `read` on the broker's thread, after every earlier command, and waits for its result.
     pub(crate) fn inspect<T: Send + 'static>(&self, read: fn(&Broker) -> T) -> Option<T> {
         let (reply, answer) = mpsc::channel();

@@ -18,6 +18,8 @@ mod client;
 mod command;
 mod connection;
 mod connections;
+#[cfg(feature = "program")]
+pub(crate) mod control;
 mod dial;
 mod handle;
 mod handshakes;
@@ -87,6 +89,8 @@ pub struct Engine {
     listeners: Listeners,
     dials: HashMap<ConnectionId, Cancel>,
     logins: Logins,
+    #[cfg(feature = "program")]
+    control: control::Control,
     store: Option<StoreThread>,
     #[cfg(feature = "status")]
     http: Option<crate::status::Server>,
@@ -225,6 +229,8 @@ impl Engine {
     fn ask_to_stop(&mut self) {
         if self.stage == Stage::Running {
             self.listeners.close();
+            #[cfg(feature = "program")]
+            self.control.close_socket();
             self.stage = Stage::AskedToStop;
         }
     }
@@ -272,7 +278,10 @@ impl Engine {
                 }
                 Action::Store(batch) => self.store.as_ref().expect(NO_STORE).store(batch),
                 Action::Load(load) => self.store.as_ref().expect(NO_STORE).load(load),
-                Action::Reply(..) => unreachable!("the engine has handed in no command"),
+                #[cfg(feature = "program")]
+                Action::Reply(id, answer) => self.control.answer(id, *answer),
+                #[cfg(not(feature = "program"))]
+                Action::Reply(..) => unreachable!("only the binaries take commands"),
                 Action::Log(level, line) => self.core.logger.log(level, &line),
                 Action::Stopped => self.stage = Stage::Stopped(self.core.now + STOP_GRACE),
             }
@@ -322,6 +331,13 @@ impl Engine {
             Command::Inspect(read) => read(&self.core.broker),
             #[cfg(feature = "program")]
             Command::Save => self.store.iter().for_each(StoreThread::sync),
+            #[cfg(feature = "program")]
+            Command::Administer(command, sender) => self.core.tell(self.control.ask(command, sender)),
+            #[cfg(feature = "program")]
+            Command::WithStore(work) => match &self.store {
+                Some(thread) => thread.run(move |store| work(Some(store))),
+                None => work(None),
+            },
             Command::Client(incoming, outgoing) if is_running => self.add_in_process(incoming, outgoing),
             Command::Reload(prepared) if is_running => self.reload(*prepared),
             Command::Stop => self.ask_to_stop(),

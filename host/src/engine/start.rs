@@ -87,6 +87,8 @@ impl Engine {
             listeners,
             dials: HashMap::new(),
             logins: Logins::start(&commands).map_err(Error::System)?,
+            #[cfg(feature = "program")]
+            control: Default::default(),
             store,
             #[cfg(feature = "status")]
             http: None,

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::{CommandFactory, FromArgMatches};
 use hikyaku_core::log::Levels;
 
-use super::{Failure, check, explain, failed, passwd, status, store};
+use super::{Failure, check, control, explain, failed, passwd, status, store};
 use crate::config::Source;
 
 /// What the command line asks for.
@@ -75,6 +75,12 @@ enum Job {
     Passwd(passwd::Command),
     Status(status::Command),
     Store(store::Command),
+    /// List, replay or delete a running broker's dead letters
+    Dead(control::Command<control::Dead>),
+    /// List, show, disconnect or delete a running broker's clients
+    Client(control::Command<control::Client>),
+    /// Make a running broker's bridge try again, or send its retained messages again
+    Bridge(control::Command<control::Bridge>),
     /// Print the completion script for a shell
     Completions {
         /// The shell
@@ -117,6 +123,9 @@ impl Subcommand {
             Job::Passwd(passwd) => return passwd.run().map_err(failed),
             Job::Status(status) => status.report()?,
             Job::Store(store) => return store.run(out),
+            Job::Dead(dead) => return dead.run(control::Request::Dead, out),
+            Job::Client(client) => return client.run(control::Request::Client, out),
+            Job::Bridge(bridge) => return bridge.run(control::Request::Bridge, out),
             Job::Manual { folder } => return clap_mangen::generate_to(command, folder).map_err(failed),
             Job::Completions { shell } => {
                 let mut script = Vec::new();

@@ -54,6 +54,6 @@ fn parked_topics(settings: &Settings) -> Vec<String> {
     if !settings.persistence.enabled || settings.bridges.is_empty() {
         return Vec::new();
     }
-    let parked = folder_of(settings, None).and_then(|folder| store::parked_topics(&folder));
+    let parked = folder_of(settings).and_then(|folder| store::parked_topics(&folder));
     parked.unwrap_or_else(|error| vec![format!("not known: {error}")])
 }

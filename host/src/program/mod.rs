@@ -4,6 +4,7 @@ mod account;
 mod arguments;
 mod backup;
 mod check;
+mod control;
 mod daemon;
 mod explain;
 mod passwd;

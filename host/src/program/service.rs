@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
 use super::daemon::{Parent, daemonize};
-use super::{Exit, Failure, account};
+use super::{Exit, Failure, account, control};
 use crate::Error;
 use crate::config::{Note, Parsed, Source};
 use crate::engine::prepared::Prepared;
@@ -42,7 +42,12 @@ pub(super) fn run<R: Runtime>(name: &'static str, source: Source, daemon: bool) 
         }
         warning.inspect(|warning| logger.log(Level::Warning, warning));
         raise_open_file_limit(&logger);
-        let start = || Engine::start_prepared::<R>(prepared, store, logger.clone());
+        let start = || {
+            let folder = store.as_ref().map(|store| store.folder.clone());
+            let (mut engine, runtime) = Engine::start_prepared::<R>(prepared, store, logger.clone())?;
+            control::listen(&mut engine, settings.control_socket.as_deref(), folder, &logger)?;
+            Ok((engine, runtime))
+        };
         let outcome = service.serve(start, settings.pid_file, &mut parent);
         if let (Err(failure), true) = (&outcome, daemon) {
             // A daemon's standard error is /dev/null.

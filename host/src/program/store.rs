@@ -1,24 +1,18 @@
-//! `hikyaku store`: finding the store that a subcommand is for.
+//! `hikyaku store`, which asks the broker if one is running, and otherwise works on the files.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use super::control::{Call, Location, Request, Target};
 use super::{Failure, account, backup, failed};
-use crate::config::{Settings, Source};
+use crate::config::Settings;
 use crate::store;
 
 /// Look into a broker's store, back it up, or empty a queue
 #[derive(clap::Args)]
 pub(super) struct Command {
-    /// The broker's configuration file
-    #[arg(short = 'c', long = "config-file", value_name = "FILE", global = true)]
-    file: Option<PathBuf>,
-    /// The broker's port, if it was started with -p
-    #[arg(short, long, global = true)]
-    port: Option<u16>,
-    /// The store's folder, in place of the one that the configuration leads to
-    #[arg(long, value_name = "FOLDER", global = true, conflicts_with_all = ["file", "port"])]
-    dir: Option<PathBuf>,
+    #[command(flatten)]
+    target: Target,
     #[command(subcommand)]
     job: Job,
 }
@@ -37,23 +31,32 @@ enum Job {
 
 impl Command {
     pub fn run(self, out: &mut impl Write) -> Result<(), Failure> {
-        let source = Source { file: self.file, ports: Vec::from_iter(self.port), ..Source::default() };
-        let folder = folder_of(&source.read()?.settings, self.dir.as_deref()).map_err(failed)?;
-        match self.job {
-            Job::Backup { to } => backup::of_closed(&folder, &to, out),
-            Job::Queues(command) => {
-                if matches!(command, store::Command::Purge { .. }) {
+        use store::Command::{Export, Inspect, Purge};
+        let Location { socket, settings } = self.target.locate()?;
+        let call = match (&self.job, socket) {
+            (Job::Queues(Inspect), _) | (_, None) => None,
+            (_, Some(socket)) => Call::connect(&socket)?,
+        };
+        let outcome = match (self.job, call) {
+            (Job::Queues(Export { queue }), Some(call)) => {
+                return call.print(&Request::Export { queue }, out);
+            }
+            (Job::Queues(Purge { queue }), Some(call)) => return call.print(&Request::Purge { queue }, out),
+            (Job::Backup { to }, Some(call)) => return call.back_up(&to, out),
+            (Job::Backup { to }, None) => backup::of_closed(&folder_of(&settings)?, &to, out),
+            (Job::Queues(command), _) => {
+                let folder = folder_of(&settings)?;
+                if matches!(command, Purge { .. }) {
                     account::become_owner_of(&folder)?;
                 }
                 command.run(&folder, out)
             }
-        }
-        .map_err(failed)
+        };
+        outcome.map_err(failed)
     }
 }
 
-/// Where a broker with these settings keeps its store, unless a folder is `given`.
-pub(super) fn folder_of(settings: &Settings, given: Option<&Path>) -> Result<PathBuf, store::Error> {
-    let location = given.or(settings.persistence.location.as_deref());
-    Ok(store::Settings::new(location, settings.store_owner())?.folder)
+/// Where a broker with these settings keeps its store.
+pub(super) fn folder_of(settings: &Settings) -> Result<PathBuf, store::Error> {
+    Ok(store::Settings::new(settings.persistence.location.as_deref(), settings.store_owner())?.folder)
 }

@@ -62,6 +62,12 @@ pub(super) fn render(snapshot: &Snapshot, query: &Query, monitor: &Monitor) -> S
     serde_json::json!(report).to_string()
 }
 
+/// A client as `/api/status` lists it.
+#[cfg(feature = "program")]
+pub(crate) fn client_json(client: &ClientStatus) -> serde_json::Value {
+    serde_json::json!(Client::new(client))
+}
+
 /// Declares a serde struct for each JSON object, with a `new` that takes the listed arguments. A field is written
 /// `key: Type = value`. Missing keys are read as defaults, so `hikyaku status` also works with an older broker.
 macro_rules! objects {

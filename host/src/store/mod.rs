@@ -44,6 +44,8 @@ mod state;
 mod table;
 mod thread;
 
+#[cfg(feature = "program")]
+pub(crate) use self::command::output;
 pub use self::error::Error;
 pub use self::files::Log;
 pub use self::owner::Owner;

@@ -23,6 +23,7 @@ enum Request {
     Store(Batch, SystemTime),
     Load(Load),
     Sync,
+    Run(Box<dyn FnOnce(&mut Store) + Send>),
 }
 
 /// The handle of the thread that runs a [`Store`]. Dropping it closes the store.
@@ -72,6 +73,11 @@ impl StoreThread {
     /// Asks for all that has been handed over to be synced now, whatever the interval.
     pub fn sync(&self) {
         self.send(Request::Sync);
+    }
+
+    /// Runs `work` on the thread, after every batch so far. No acknowledgement can be sent meanwhile.
+    pub(crate) fn run(&self, work: impl FnOnce(&mut Store) + Send + 'static) {
+        self.send(Request::Run(Box::new(work)));
     }
 
     fn send(&self, request: Request) {
@@ -161,6 +167,7 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
                 self.store.apply(batch, wall);
             }
             Request::Sync => self.is_awaited = true,
+            Request::Run(work) => work(&mut self.store),
             Request::Load(load) => match self.store.load(&load) {
                 Ok(loaded) => (self.report)(Input::Loaded(loaded)),
                 Err(error) => {

@@ -6,6 +6,8 @@
 
 mod abuse;
 mod access;
+mod administration;
+mod backups;
 mod basics;
 mod bridges;
 mod command_line;
@@ -28,3 +30,4 @@ mod streams;
 mod tls;
 mod ways_out;
 mod wire;
+mod workers;

@@ -102,6 +102,21 @@ impl Broker {
         command
     }
 
+    /// A subcommand for `broker.conf`. `words` is split at spaces.
+    pub fn subcommand(&self, words: &str) -> Command {
+        let mut command = self.command(&Vec::from_iter(words.split(' ')));
+        command.args(["-c", "broker.conf"]);
+        command
+    }
+
+    /// Runs a [subcommand](Self::subcommand) that must succeed, and gives its standard output.
+    #[track_caller]
+    pub fn ask(&self, words: &str) -> String {
+        let output = self.subcommand(words).output().unwrap();
+        assert!(output.status.success(), "{words}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
     /// Starts it on `broker.conf`, with an empty log, and waits until it is ready.
     #[track_caller]
     pub fn start(&mut self) {

@@ -238,6 +238,13 @@ impl Client {
         }
     }
 
+    /// Answers a QoS 1 message with error 0x80, which needs MQTT 5.
+    #[track_caller]
+    pub fn refuse(&mut self, message: &Message) {
+        let [high, low] = message.id.to_be_bytes();
+        self.write(&[0x40, 3, high, low, 0x80]).unwrap();
+    }
+
     /// Makes a round trip, after which the broker has read all that was sent.
     #[track_caller]
     pub fn ping(&mut self) {

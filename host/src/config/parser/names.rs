@@ -73,6 +73,7 @@ pub(super) const ONCE: &[&str] = &[
     "bridge_certfile",
     "bridge_proxy",
     "bridge_tls_version",
+    "control_socket",
     "local_clientid",
     "local_password",
     "local_username",

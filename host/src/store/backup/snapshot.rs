@@ -28,7 +28,7 @@ pub struct Snapshot {
 }
 
 /// What a backup needs to know besides the files.
-#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Manifest {
     /// The length of all the files together.
     pub bytes: u64,

@@ -8,6 +8,7 @@ use hikyaku_core::log::Escaped;
 use hikyaku_core::status::ParkReason;
 use hikyaku_core::store::Record;
 
+use super::output::unknown_queue;
 use crate::store::{Error, Store};
 
 #[derive(Default)]
@@ -113,13 +114,10 @@ impl Contents {
             wanted == format!("queue:{number}")
                 || queue.owner.as_ref().is_some_and(|(_, name)| name == wanted)
         };
-        let problem = match self.queues.iter().filter(is_named).collect::<Vec<_>>()[..] {
-            [(&number, _)] => return Ok(number),
-            [] => "no queue is",
-            _ => "more than one queue is",
-        };
-        let hint = "give a name that `store inspect` lists, or queue:NUMBER";
-        Err(Error::Command(format!("{problem} called {}: {hint}", Escaped(wanted))))
+        match self.queues.iter().filter(is_named).collect::<Vec<_>>()[..] {
+            [(&number, _)] => Ok(number),
+            ref found => Err(Error::Command(unknown_queue(wanted, !found.is_empty()))),
+        }
     }
 
     /// A queue, between those of its parked topics and its lanes. A topic's parked messages are older than the rest.

@@ -3,11 +3,12 @@
 use std::io::{self, Write};
 
 use data_encoding::BASE64;
+use hikyaku_core::log::Escaped;
 use hikyaku_core::{Message, codec};
 use serde_json::{Value, json};
 
 use crate::properties::Properties;
-use crate::store::clock::Timestamp;
+pub use crate::store::clock::Timestamp;
 
 /// Describes a message. `clocks` turns its arrival into Unix time.
 pub fn message_json(message: &Message<'_>, clocks: Timestamp) -> Value {
@@ -53,6 +54,15 @@ pub fn write_json_line(out: &mut impl Write, value: &Value) -> io::Result<()> {
         rest = &rest[at + letter.len_utf8()..];
     }
     writeln!(out, "{rest}")
+}
+
+/// The error for a name that no queue has, or that several have.
+pub fn unknown_queue(name: &str, is_ambiguous: bool) -> String {
+    let how_many = if is_ambiguous { "more than one" } else { "no" };
+    format!(
+        "{how_many} queue is called {}: give a name that `store inspect` lists, or queue:NUMBER",
+        Escaped(name)
+    )
 }
 
 pub fn write_purged(out: &mut impl Write, deleted: u64, kept: u64) -> io::Result<()> {
