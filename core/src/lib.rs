@@ -44,6 +44,7 @@ mod retained;
 mod subscriptions;
 
 mod session;
+mod sites;
 
 mod group;
 

@@ -241,7 +241,7 @@ impl Driver {
 
     /// Stops the broker, which must be done within a few seconds whatever its peers do.
     pub fn stop(&mut self) {
-        std::hint::black_box(self.broker.status());
+        std::hint::black_box(self.broker.status().problems(&Default::default(), "today"));
         self.is_store_late = false;
         self.handle(Input::Stop);
         for _ in 0..10 {

@@ -284,6 +284,6 @@ impl Forwarder<'_> {
                 unanswered.map(|it| format!(" The oldest unanswered packet was {it}.")).unwrap_or_default();
             log!(self.cx, Warning, "Bridge {name} lost its link to {address}: {error}.{packet}");
         }
-        self.bridge.history.last_error = Some(error);
+        self.bridge.history.set_error(self.cx.now, error);
     }
 }

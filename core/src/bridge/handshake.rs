@@ -7,6 +7,7 @@ use core::time::Duration;
 use super::dial::{PROBE_INTERVAL, Phase};
 use super::exactly_once::broker_name;
 use super::negotiation::RemoteSession;
+use super::reporting::Reporting;
 use super::silence::SilenceWatch;
 use super::subscriptions::Request;
 use super::{Forwarder, rules};
@@ -53,6 +54,9 @@ impl Forwarder<'_> {
             property::put_number(&mut properties, property, number);
         }
         property::put(&mut properties, property::USER_PROPERTY, extension::EDGE);
+        if self.bridge.is_lazy() {
+            property::put(&mut properties, property::USER_PROPERTY, extension::LAZY);
+        }
         extension::put_number(&mut properties, extension::ALIASES, parameters.alias_maximum.into());
         if config.compression
             && self.cx.config.can_compress
@@ -123,6 +127,7 @@ impl Forwarder<'_> {
             (None, _) => (MQTT3_WINDOW, MQTT3_QOS2_WINDOW),
         };
         bridge.is_to_hub = extension::has(connack.properties, extension::HUB);
+        bridge.reporting = Reporting::agreed(connack);
         let alias_maximum = match bridge.is_to_hub {
             true => connection.parameters().alias_maximum,
             false => config.max_topic_alias.unwrap_or(USUAL_ALIASES),
@@ -300,7 +305,7 @@ impl Forwarder<'_> {
         if reason.is_error() {
             let error = format!("the remote broker refused the {request}: {reason}");
             log!(self.cx, Warning, "Bridge {}: {error}.", bridge.config.name);
-            bridge.history.last_error = Some(error);
+            bridge.history.set_error(self.cx.now, error);
         } else if request.qos.is_some() && is_repeat {
             // The filter's retained messages follow this SUBACK, and not the first SUBSCRIBE.
             self.begin_catch_up();

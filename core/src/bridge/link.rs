@@ -15,6 +15,9 @@ use crate::{ConnectionId, Instant};
 /// The longest that messages wait for the answers to the state and the subscriptions.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// How long nothing must have come for a link to be pinged while somebody watches.
+const QUIET: Duration = Duration::from_secs(10);
+
 /// When to check again, or why the link is to be closed.
 type Check = Result<Instant, CloseReason<'static>>;
 
@@ -43,6 +46,15 @@ impl Forwarder<'_> {
         self.connections[link].send(self.cx, Packet::PingReq, Commit::NONE);
         // The next check works out how long the answer may take.
         self.bridge.check_soon(self.cx);
+    }
+
+    /// Pings ahead of the schedule if nothing has come for a while, and no ping awaits its answer.
+    pub fn ping_if_quiet(&mut self) {
+        let Some(link) = self.session.connection() else { return };
+        let heard = self.connections[link].last_heard(self.cx.now);
+        if self.cx.now >= heard + QUIET && self.bridge.liveness.silent_since(heard).is_none() {
+            self.ping(link);
+        }
     }
 
     pub fn pingresp(&mut self) {

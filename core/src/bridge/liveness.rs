@@ -105,11 +105,18 @@ impl Liveness {
         self.timeouts = self.timeouts.saturating_add(1);
     }
 
+    /// Since when a ping has been unanswered, with no sign of life. `heard` is when bytes last came in.
+    pub fn silent_since(&self, heard: Instant) -> Option<Instant> {
+        Some(self.oldest_unanswered?.at.max(heard).max(self.drained_at))
+    }
+
     /// When the link is dead, unless there is a sign of life. `heard` is when bytes last came in.
     pub fn deadline(&self, heard: Instant) -> Instant {
-        let Some(ping) = self.oldest_unanswered else { return Instant::NEVER };
+        let Some((ping, since)) = self.oldest_unanswered.zip(self.silent_since(heard)) else {
+            return Instant::NEVER;
+        };
         let buffered = (ping.offset - self.proven.offset).min(BUFFERED_BYTES);
         let rate = self.proven_rate.max(SLOW_RATE >> self.timeouts.min(8)).max(SLOWEST_RATE);
-        ping.at.max(heard).max(self.drained_at) + self.keep_alive + Duration::from_secs(buffered / rate)
+        since + self.keep_alive + Duration::from_secs(buffered / rate)
     }
 }

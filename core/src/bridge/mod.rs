@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | Settings | [`settings`], [`rules`] | |
 //! | Dialling | [`dial`], [`handshake`] | [`negotiation`], [`subscriptions`] |
-//! | An open link | [`link`] | [`liveness`], [`silence`] |
+//! | An open link | [`link`], [`reporting`] | [`liveness`], [`silence`] |
 //! | Its queues | [`backlog`] | [`lanes`] |
 //! | An operator's commands | [`admin`] | |
 //! | Messages that fail | [`refusals`], [`retry`] | [`parking`], [`schedule`], [`throttle`], [`hang_ups`] |
@@ -24,6 +24,7 @@ mod negotiation;
 mod parking;
 mod refusals;
 mod report;
+mod reporting;
 mod retained;
 mod retained_set;
 mod retained_states;
@@ -48,6 +49,7 @@ use self::lanes::{Lanes, OWN};
 use self::liveness::Liveness;
 use self::parking::{Key, Parking};
 use self::report::History;
+use self::reporting::Reporting;
 use self::retained::CatchUp;
 use self::retained_set::RetainedSet;
 pub(crate) use self::retained_states::RetainedEffect;
@@ -95,6 +97,8 @@ pub(crate) struct Bridge {
     dialler: Dialler,
     /// Whether the link is to a Hikyaku.
     is_to_hub: bool,
+    /// `Some` if the latest link's hub takes reports.
+    reporting: Option<Reporting>,
     liveness: Liveness,
     silence: SilenceWatch,
     subscriptions: Subscriptions,
@@ -145,7 +149,7 @@ impl Bridge {
             id,
             session: session.id(),
             alarm: Alarm::default(),
-            history: History { changed_at: session.offline_since(), ..History::default() },
+            history: History::new(session.offline_since()),
             config: config::Bridge::new(name, ""),
             next_config: None,
             login: LocalLogin::Passed,
@@ -154,6 +158,7 @@ impl Bridge {
             resend_state_at: Instant::NEVER,
             dialler: Dialler::default(),
             is_to_hub: false,
+            reporting: None,
             liveness: Liveness::default(),
             silence: SilenceWatch::default(),
             subscriptions: Subscriptions::default(),

@@ -101,8 +101,8 @@ impl Forwarder<'_> {
     #[cold]
     fn give_up(&mut self, delivery: Delivery, reason: Reason) {
         let topic = Escaped(delivery.entry.message.topic());
-        self.bridge.history.last_error =
-            Some(format!("the remote broker refused a PUBLISH of '{topic}': {reason}"));
+        let error = format!("the remote broker refused a PUBLISH of '{topic}': {reason}");
+        self.bridge.history.set_error(self.cx.now, error);
         let (owner, entry) = self.session.complete(self.cx, self.connections, delivery);
         self.settle(owner, entry, Settlement::DeadLetter(DeadLetterReason::Refused(reason)));
     }
@@ -172,7 +172,7 @@ impl Forwarder<'_> {
             if self.cx.may_log_topic() {
                 log!(self.cx, Warning, "Bridge {}: {error}. {consequence}.", bridge.config.name);
             }
-            bridge.history.last_error = Some(error);
+            bridge.history.set_error(now, error);
         }
         match parked {
             Some(parked) => self.park(parked, delivery),

@@ -2,16 +2,17 @@
 
 use alloc::string::String;
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use super::dial::Phase;
 use super::settings::LocalLogin;
 use super::{Bridge, lanes};
 use crate::collections::{Key, Largest};
-use crate::connection::{Connections, Need, Takeovers};
+use crate::connection::{Connection, Connections, Need, Stage, Takeovers};
 use crate::context::Context;
 use crate::queue::Entry;
 use crate::session::{DeliveryState, Session};
-use crate::status::{BridgeState, BridgeStatus, LaneStatus, ParkedStatus, Throughput, text};
+use crate::status::{Awaited, BridgeState, BridgeStatus, LaneStatus, ParkedStatus, Throughput, text};
 use crate::{Compression, Instant};
 
 /// What has happened to a bridge, for the status and the log.
@@ -26,7 +27,17 @@ pub(super) struct History {
     pub bytes_sent: u64,
     pub takeovers: Takeovers,
     pub last_warning: String,
-    pub last_error: Option<String>,
+    last_error: Option<(Instant, String)>,
+}
+
+impl History {
+    pub fn new(changed_at: Instant) -> Self {
+        Self { changed_at, ..Self::default() }
+    }
+
+    pub fn set_error(&mut self, now: Instant, error: String) {
+        self.last_error = Some((now, error));
+    }
 }
 
 impl Bridge {
@@ -55,7 +66,15 @@ impl Bridge {
             since: now.since(self.history.changed_at),
             links: self.history.links,
             address: self.config.addresses.get(self.dialler.address).cloned(),
-            last_error: self.history.last_error.clone(),
+            last_error: self.history.last_error.as_ref().map(|(_, error)| error.clone()),
+            last_error_age: self.history.last_error.as_ref().map(|(at, _)| now.since(*at)),
+            awaited: self
+                .dialler
+                .link
+                .map_or(Vec::new(), |link| self.awaited(now, session, &connections[link])),
+            refused_filters: session
+                .connection()
+                .map_or(Vec::new(), |_| self.subscriptions.refused(&self.config)),
             backlog: self.level(cx, session).backlog(now, oldest),
             in_flight: in_flight.len() - in_flight.with_state(DeliveryState::Held).len(),
             delivered: self.history.delivered,
@@ -74,6 +93,18 @@ impl Bridge {
             parked: self.fullest_parked(now),
             lanes: lanes.map(|lane| self.lane_status(cx, session, lane)).collect(),
         }
+    }
+
+    fn awaited(&self, now: Instant, session: &Session, link: &Connection) -> Vec<(Awaited, Duration)> {
+        let (heard, is_open) = (link.last_heard(now), link.session().is_some());
+        let oldest_sent = session.in_flight().oldest_sent().filter(|_| is_open);
+        let starts = [
+            (Awaited::Dial, (link.stage() == Stage::Dialling).then_some(heard)),
+            (Awaited::ConnAck, (link.stage() == Stage::Handshake).then_some(heard)),
+            (Awaited::PingResp, self.liveness.silent_since(heard).filter(|_| is_open)),
+            (Awaited::Acknowledgement, oldest_sent.map(|it| it.sent_at.max(link.awaiting_ack_since()))),
+        ];
+        starts.into_iter().filter_map(|(awaited, start)| Some((awaited, now.since(start?)))).collect()
     }
 
     fn lane_status(&self, cx: &Context, session: &Session, lane: usize) -> LaneStatus {

@@ -208,7 +208,7 @@ impl Forwarder<'_> {
             Verdict::Rejected => {
                 let name = &bridge.config.name;
                 log!(self.cx, Error, "Bridge {name} cannot start: {ERROR}. Its queue is kept.");
-                bridge.history.last_error = Some(ERROR.into());
+                bridge.history.set_error(self.cx.now, ERROR.into());
                 LocalLogin::Failed
             }
         };

@@ -8,7 +8,7 @@ use super::liveness::{Liveness, PingNumber};
 use crate::Instant;
 use crate::codec::{QoS, Reason};
 use crate::config::{self, Way};
-use crate::context::Context;
+use crate::context::{Context, HAS_ADMIN};
 use crate::journal::Journal;
 use crate::log::Escaped;
 use crate::store::Record;
@@ -50,6 +50,8 @@ pub(super) struct Subscriptions {
     asked: Vec<Request>,
     pending: Vec<Pending>,
     has_suback: bool,
+    /// The filters whose last SUBSCRIBE on this link was refused.
+    refused: Vec<(String, Reason)>,
 }
 
 fn record(session: u64, filter: &str) -> Record<'_> {
@@ -67,6 +69,9 @@ impl Subscriptions {
 
     pub fn link_came_up(&mut self) {
         (self.asked, self.pending, self.has_suback) = Default::default();
+        if HAS_ADMIN {
+            self.refused.clear();
+        }
     }
 
     pub fn session_was_lost(&mut self) {
@@ -136,6 +141,11 @@ impl Subscriptions {
     pub fn answered(&mut self, packet_id: u16, reason: Reason) -> Option<Request> {
         let at = self.pending.iter().position(|pending| pending.packet_id == packet_id)?;
         self.has_suback |= self.pending[at].request.qos.is_some();
+        if HAS_ADMIN {
+            let Request { filter, qos } = &self.pending[at].request;
+            self.refused.retain(|(refused, _)| refused != filter);
+            self.refused.extend((qos.is_some() && reason.is_error()).then(|| (filter.clone(), reason)));
+        }
         if matches!(reason, Reason::QUOTA_EXCEEDED | Reason::UNSPECIFIED) {
             self.pending[at].is_repeat = true;
             return Some(self.pending[at].request.clone());
@@ -143,6 +153,11 @@ impl Subscriptions {
         let request = self.pending.remove(at).request;
         self.unfetched.retain(|filter| reason.is_error() || *filter != request.filter);
         Some(request)
+    }
+
+    /// The refused filters that a rule still asks for.
+    pub fn refused(&self, config: &config::Bridge) -> Vec<(String, Reason)> {
+        self.refused.iter().filter(|(filter, _)| is_wanted(config, filter)).cloned().collect()
     }
 
     pub fn forget(&mut self, journal: &mut Journal, session: u64, filter: &str) {

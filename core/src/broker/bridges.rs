@@ -4,6 +4,7 @@ use super::Broker;
 use crate::bridge::Bridge;
 use crate::codec::ConnAck;
 use crate::connection::{CloseReason, Role, Stage};
+use crate::context::HAS_ADMIN;
 use crate::ids::BridgeId;
 use crate::status::Loss;
 use crate::topic::Filter;
@@ -103,6 +104,15 @@ impl Broker {
         }
     }
 
+    /// Makes each bridge ping a link on which nothing has come for 10 seconds. A driver calls this while somebody
+    /// watches the [status](Self::status), which then shows a dead link without waiting for the next keep-alive.
+    pub fn ping_quiet_links(&mut self) {
+        for id in self.bridges.keys() {
+            self.forwarder(id).ping_if_quiet();
+        }
+        self.work();
+    }
+
     pub(super) fn dialled(&mut self, link: ConnectionId, password: Option<&config::Secret>) {
         if let Some((Stage::Dialling, Role::Dialled(id))) =
             self.connections.get(link).map(|it| (it.stage(), it.role()))
@@ -122,6 +132,9 @@ impl Broker {
             Ok(Some(has_subscriptions)) => {
                 self.go_online(self.bridges[id].session(), link);
                 self.forwarder(id).link_opened(link, has_subscriptions);
+                if HAS_ADMIN {
+                    self.plan_report();
+                }
             }
             Ok(None) => {}
             Err(reason) => self.close_connection(link, reason),

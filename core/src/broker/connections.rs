@@ -3,6 +3,7 @@
 use super::Broker;
 use crate::codec::{Reason, Result};
 use crate::connection::{CloseReason, Role, Stage};
+use crate::context::HAS_ADMIN;
 use crate::ids::SessionId;
 use crate::log::Escaped;
 use crate::{Compression, ConnectionId, Instant, Peer};
@@ -77,7 +78,7 @@ impl Broker {
             (&mut self.cx, &mut self.connections[id], &mut self.sessions[session]);
         connection.retry_login_check(cx, session.identity().origin())?;
         let keep_alive = connection.check_keep_alive(cx.now)?;
-        let ack_timeout = self.groups.check_ack_timeout(cx.now, session, connection)?;
+        let ack_timeout = self.groups.check_ack_timeout(cx, session, connection)?;
         let next = keep_alive.min(ack_timeout).min(session.retry_overdue(cx, connection));
         connection.set_timer(cx, next);
         Ok(())
@@ -119,6 +120,10 @@ impl Broker {
                 Escaped(session.map_or(&b"<unknown>"[..], |id| self.sessions[id].identity().client_id()));
             let address = Escaped(self.connections[id].address());
             log!(self.cx, Notice, "Client {name} [{address}] disconnected{reason}.");
+        }
+        if let Some(session) = session.filter(|_| HAS_ADMIN) {
+            let client_id = self.sessions[session].identity().client_id();
+            self.sites.disconnected(&mut self.cx, client_id, &self.connections[id], reason);
         }
         let Some(id) = session else { return };
         if let CloseReason::ByPeer(Reason::SUCCESS) = reason {

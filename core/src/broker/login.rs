@@ -11,6 +11,7 @@ use crate::codec::property::{self, Value};
 use crate::codec::{ConnAck, Connect, Packet, Properties, Reason, Result, Version, Violation, extension};
 use crate::config::Secret;
 use crate::connection::{CloseReason, Stage, check_connect};
+use crate::context::HAS_ADMIN;
 use crate::ids::SessionId;
 use crate::interface::LoginSubject;
 use crate::journal::Commit;
@@ -104,6 +105,10 @@ impl Broker {
         let mut properties = self.connections[id].open(&mut self.cx, session, connect, edge_aliases);
         self.connections.count_login(&mut self.cx);
         self.log_login(id, session, connect);
+        if HAS_ADMIN {
+            let who = self.sessions[session].identity().origin();
+            self.sites.logged_in(&mut self.cx, who, &self.connections[id], connect);
+        }
         let client_id = self.sessions[session].identity().client_id();
         if client_id != connect.client_id.as_bytes() {
             property::put(&mut properties, property::ASSIGNED_CLIENT_ID, Value::Bytes(client_id)); // [MQTT-3.2.2-16]
@@ -175,6 +180,9 @@ impl Broker {
     fn accept_edge(&mut self, link: ConnectionId, id: SessionId, properties: &mut Vec<u8>) -> Commit {
         self.connections[link].mark_as_edge();
         property::put(properties, property::USER_PROPERTY, extension::HUB);
+        if HAS_ADMIN {
+            property::put(properties, property::USER_PROPERTY, extension::REPORTS);
+        }
         if self.store_id.is_none() && self.cx.journal.has_store() && !self.cx.journal.is_failing() {
             let number = self.cx.unguessable_number();
             self.store_id = Some((number, self.cx.journal.put(Record::Identity(number))));

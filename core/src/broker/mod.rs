@@ -15,6 +15,7 @@ mod publish;
 mod receive;
 mod recovery;
 mod report;
+mod reporter;
 mod route;
 mod sessions;
 mod subscribe;
@@ -34,6 +35,7 @@ use crate::journal::{CAN_STORE, Commit};
 use crate::queue::Queue;
 use crate::retained::Retained;
 use crate::session::{Sender, Sessions};
+use crate::sites::Sites;
 use crate::status::{Loss, StoreUsage};
 use crate::store::{Health, Loaded};
 use crate::subscriptions::Subscriptions;
@@ -77,6 +79,8 @@ pub struct Broker {
     retained: Retained,
     groups: Groups,
     bridges: Slab<BridgeId, Bridge>,
+    sites: Sites,
+    reporter: reporter::Reporter,
     sys: sys::Sys,
     #[cfg(feature = "admin")]
     commands: admin::Commands,
@@ -110,6 +114,8 @@ impl Broker {
             retained: Retained::default(),
             groups: Groups::default(),
             bridges: Slab::default(),
+            sites: Sites::default(),
+            reporter: reporter::Reporter::default(),
             sys: sys::Sys::default(),
             #[cfg(feature = "admin")]
             commands: admin::Commands::default(),

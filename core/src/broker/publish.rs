@@ -9,6 +9,7 @@ use crate::bridge::RetainedEffect;
 use crate::codec::{Publish, QoS, Reason, Result, Version, Violation, extension, property};
 use crate::config::WhenFull;
 use crate::connection::{Need, Parameters, Receipt, Role};
+use crate::context::HAS_ADMIN;
 use crate::ids::SessionId;
 use crate::journal::{CAN_STORE, Commit};
 use crate::log::{Escaped, Level};
@@ -19,7 +20,12 @@ impl Broker {
     #[inline]
     pub(super) fn publish(&mut self, link: ConnectionId, id: SessionId, publish: &Publish<'_>) -> Result {
         let (connection, &Publish { topic, payload, qos, retain, packet_id, dup, .. }) =
-            (&self.connections[link], publish);
+            (&mut self.connections[link], publish);
+        if HAS_ADMIN && connection.is_edge() && topic == extension::REPORT_TOPIC && qos == QoS::AtMostOnce {
+            self.sites.reported(&mut self.cx, self.sessions[id].identity().client_id(), link, payload);
+            return Ok(());
+        }
+        connection.count_publish();
         self.cx.counters.messages_received += 1;
         self.cx.counters.payload_received += payload.len() as u64;
         let is_ready_as_sent = match connection.listener(&self.cx.config) {

@@ -7,7 +7,7 @@ use core::mem::take;
 
 use super::Broker;
 use crate::codec::QoS;
-use crate::context::Context;
+use crate::context::{Context, HAS_ADMIN};
 use crate::ids::{GroupId, Owner, SessionId};
 use crate::journal::Commit;
 use crate::message::SharedMessage;
@@ -77,6 +77,8 @@ impl Recovery {
                 return self.owner(id, record);
             }
             Record::Scratch { queue } => (queue, 0),
+            Record::Site { .. } if !HAS_ADMIN => return Ok(()),
+            Record::Site { .. } => return self.broker.sites.recover(&mut self.broker.cx, record),
             Record::Identity(identity) => {
                 self.broker.store_id = Some((identity, Commit::NONE));
                 return Ok(());

@@ -7,18 +7,37 @@ use super::Broker;
 use crate::accounts::Amount;
 use crate::budget::Audit;
 use crate::collections::{Key, Largest};
+use crate::group::GroupReader;
 use crate::ids::Owner;
 use crate::retained::Retained;
 use crate::session::Session;
-use crate::status::{ClientStatus, Status, text};
+use crate::status::{ClientStatus, GroupStatus, Status, text};
+
+const MOST_GROUPS: usize = 100;
+const MOST_MEMBERS: usize = 50;
 
 impl Broker {
     /// A snapshot, which lists at most 100 undeclared groups and 50 members of each group. Its time grows with
-    /// the number of connections, groups and members. For rates, [measure](Status::measure_since) it.
+    /// the number of connections, sites, groups and members. For rates, [measure](Status::measure_since) it.
     pub fn status(&self) -> Status {
-        self.snapshot(100, 50)
+        let mut status = self.snapshot(MOST_GROUPS, MOST_MEMBERS);
+        status.sites.list = self.sites.list(self.cx.now, &self.connections).collect();
+        status
     }
 
+    /// The groups whose name or filter is wanted, or that have a member whose identifier is. It looks at every
+    /// group and member, and lists as many as [`status`](Self::status) does, the wanted members first.
+    pub fn groups(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Vec<GroupStatus> {
+        let reader = GroupReader { is_wanted: &is_wanted, ..self.group_reader(MOST_MEMBERS) };
+        reader.list(&self.groups, MOST_GROUPS)
+    }
+
+    fn group_reader(&self, most_members: usize) -> GroupReader<'_> {
+        let Self { cx, connections, sessions, .. } = self;
+        GroupReader { cx, sessions, connections, most_members, is_wanted: &|_| true }
+    }
+
+    /// A snapshot that counts the sites, and lists none.
     pub(super) fn snapshot(&self, undeclared_groups: usize, members: usize) -> Status {
         let Self { cx, connections, sessions, .. } = self;
         let bridges = self.bridges.iter().map(|(_, it)| it.status(cx, &sessions[it.session()], connections));
@@ -41,6 +60,9 @@ impl Broker {
             store: cx.journal.health(),
             store_usage: self.store_usage,
             bridges: bridges.collect(),
+            sites: self.sites.totals(),
+            groups: self.group_reader(members).list(&self.groups, undeclared_groups),
+            recent_dead_letters: cx.incidents.dead_letters(cx.now).collect(),
             ..Status::default()
         };
         for (_, connection) in connections.iter() {
@@ -53,16 +75,19 @@ impl Broker {
                 status.contested.extend(connection.contested(cx.now, client_id, session.number()));
             }
         }
-        self.groups.report(cx, sessions, connections, &mut status, (undeclared_groups, members));
+        self.groups.count(cx, sessions, &mut status);
         status
     }
 
-    /// Up to `most` of the clients whose identifiers are wanted: those with the longest backlogs, and then
-    /// those that are online. It looks at every session.
+    /// Up to `most` of the clients whose identifier, user name or address is wanted: those with the longest
+    /// backlogs, and then those that are online. It looks at every session.
     pub fn clients(&self, most: usize, is_wanted: impl Fn(&[u8]) -> bool) -> Vec<ClientStatus> {
         let mut longest = Largest::new(most);
         for (id, session) in self.sessions.iter() {
-            if session.bridge().is_none() && is_wanted(session.identity().client_id()) {
+            let (who, link) =
+                (session.identity().origin(), session.connection().map(|it| &self.connections[it]));
+            let texts = [Some(who.client_id), who.username, link.map(|link| link.address().as_bytes())];
+            if session.bridge().is_none() && texts.into_iter().flatten().any(&is_wanted) {
                 let weight = 2 * session.queue().total().len + u64::from(session.connection().is_some());
                 longest.offer(weight, id.raw());
             }
@@ -119,6 +144,7 @@ impl Broker {
         self.bridges.iter().for_each(|(_, bridge)| bridge.audit(&mut audit));
         self.connections.audit(&mut audit);
         self.sessions.audit(&mut audit);
+        self.sites.audit(&mut audit);
         self.retained.audit(&mut audit);
         self.cx.journal.audit(&mut audit);
         audit.bytes += self.subscriptions.bytes() + self.cx.budget.spare_bytes() + self.driver_bytes;

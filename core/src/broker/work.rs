@@ -2,7 +2,7 @@
 
 use super::Broker;
 use crate::connection::Pause;
-use crate::context::{CHORE_STEPS, Deferred, Task, Timer};
+use crate::context::{CHORE_STEPS, Deferred, HAS_ADMIN, Task, Timer};
 use crate::ids::Owner;
 
 impl Broker {
@@ -86,7 +86,8 @@ impl Broker {
             Timer::Group(id) => self.dispatcher(id).timer_fired(),
             Timer::RetainedSweep => self.retained.sweep(&mut self.cx),
             Timer::Sys if cfg!(feature = "sys") => self.sys_timer(),
-            Timer::Sys => {}
+            Timer::Report if HAS_ADMIN => self.report_timer(),
+            Timer::Sys | Timer::Report => {}
             Timer::Stopping => self.stopping_timer(),
             Timer::Waiting => self.waiting_timer(),
             Timer::Postponed => self.cx.work.wake_postponed(&mut self.cx.timers),

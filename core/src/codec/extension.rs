@@ -25,6 +25,15 @@ pub(crate) const EDGE: Value<'static> = Value::Pair(NAME, "edge");
 /// In CONNACK: the hub answers every message promptly, and queues every retained publish for the edge.
 pub(crate) const HUB: Value<'static> = Value::Pair(NAME, "hub");
 
+/// In CONNECT: the bridge is lazy, so a normal DISCONNECT means only that it has nothing to send.
+pub(crate) const LAZY: Value<'static> = Value::Pair(NAME, "lazy");
+
+/// In CONNACK: the hub takes [reports](crate::status::Report).
+pub(crate) const REPORTS: Value<'static> = Value::Pair(NAME, "reports");
+
+/// The topic on which an edge publishes a report, at QoS 0. The hub keeps it, and passes it on to nobody.
+pub(crate) const REPORT_TOPIC: &[u8] = b"$SYS/report";
+
 /// In PUBLISH: the edge has no older message on this topic, so the hub may stop refusing the topic.
 pub(crate) const OLDEST: Value<'static> = Value::Pair(NAME, "oldest");
 

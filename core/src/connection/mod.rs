@@ -39,6 +39,7 @@ pub(crate) use self::waiting::{Content, WaitingPublish};
 use crate::budget::{Audit, Budget};
 use crate::codec::{Properties, QoS, Version, property};
 use crate::config::Listener;
+use crate::context::HAS_ADMIN;
 use crate::ids::{BridgeId, SessionId};
 use crate::{Arrival, Compression, Config, ConnectionId, Instant};
 
@@ -148,6 +149,8 @@ pub(crate) struct Connection {
     /// Whether the driver was too busy to check the credential again, and is to be asked later.
     is_unchecked: bool,
     clocks: Clocks,
+    /// How many messages the peer has sent.
+    publishes: u64,
     /// Set if it has taken its session over.
     rival: Option<Box<Rival>>,
     /// When its CONNECT came.
@@ -183,6 +186,7 @@ impl Connection {
             credential,
             is_unchecked: false,
             clocks: Clocks::new(now),
+            publishes: 0,
             rival: None,
             connect_arrival: Arrival::default(),
             unread: Vec::new(),
@@ -251,6 +255,15 @@ impl Connection {
 
     pub fn peer(&self) -> &PeerLimits {
         &self.parameters.peer
+    }
+
+    pub fn publishes(&self) -> u64 {
+        self.publishes
+    }
+
+    #[inline]
+    pub fn count_publish(&mut self) {
+        self.publishes += u64::from(HAS_ADMIN);
     }
 
     pub fn outbox(&self) -> &Outbox {

@@ -6,7 +6,7 @@ use super::aliases::Alias;
 use super::{Connection, Order, Receipt};
 use crate::budget::Tier;
 use crate::codec::{Ack, AckKind, Packet, PublishHeader, QoS, Reason, Violation, extension, property};
-use crate::context::Context;
+use crate::context::{Context, HAS_ADMIN};
 use crate::journal::Commit;
 use crate::message::SharedMessage;
 use crate::{Action, Instant};
@@ -112,6 +112,8 @@ impl Connection {
     pub fn send(&mut self, cx: &mut Context, packet: Packet<'_>, after: Commit) {
         let order = match packet {
             Packet::PingReq | Packet::PingResp => Order::Ping,
+            // A report must get out while the store fails, as that is what it may have to tell.
+            Packet::Publish(publish) if HAS_ADMIN && publish.topic == extension::REPORT_TOPIC => Order::Ping,
             Packet::ConnAck(_) => Order::ConnAck,
             Packet::SubAck(..) | Packet::Publish(_) => Order::Barrier,
             _ => Order::Ack,

@@ -10,6 +10,7 @@ macro_rules! log {
 }
 
 mod actions;
+mod incidents;
 mod timers;
 mod turn;
 mod work;
@@ -19,6 +20,7 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use self::actions::Actions;
+use self::incidents::Incidents;
 use self::timers::Timers;
 pub(crate) use self::timers::{Alarm, Timer};
 use self::turn::Turn;
@@ -35,6 +37,9 @@ use crate::journal::Journal;
 use crate::status::{Counters, Loss};
 use crate::store::Health;
 use crate::{Action, Arrival, Config, ConnectionId, Instant, Login, LoginTicket, Message, Origin};
+
+/// Guards what is kept only for an operator's eyes, so that firmware leaves it out.
+pub(crate) const HAS_ADMIN: bool = cfg!(feature = "admin");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RunState {
@@ -62,6 +67,7 @@ pub(crate) struct Context {
     pub work: WorkList,
     pub actions: Actions,
     pub counters: Counters,
+    pub incidents: Incidents,
     pub hasher: TextHasher,
     pub random: fastrand::Rng,
     pub last_arrival: Arrival,
@@ -88,6 +94,7 @@ impl Context {
             work: WorkList::default(),
             actions: Actions::default(),
             counters: Counters::default(),
+            incidents: Incidents::default(),
             hasher: TextHasher::new(random.u64(..)),
             random,
             last_arrival: Arrival::default(),

@@ -18,6 +18,7 @@ pub(crate) enum Timer {
     /// Retries, and members that wait to be put to work.
     Group(GroupId),
     Postponed,
+    Report,
     RetainedSweep,
     Sys,
     Stopping,

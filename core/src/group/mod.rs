@@ -24,6 +24,7 @@ pub(crate) use self::dispatch::Dispatcher;
 use self::handover::Handovers;
 use self::order::HeldKeys;
 use self::retry::Retries;
+pub(crate) use self::report::GroupReader;
 use self::set_aside::SetAside;
 use self::strategy::Ring;
 pub(crate) use self::table::Groups;

@@ -5,38 +5,24 @@ use alloc::vec::Vec;
 use super::{Group, Groups};
 use crate::collections::{Key, Largest};
 use crate::connection::{Connections, Need};
-use crate::context::Context;
+use crate::context::{Context, HAS_ADMIN};
 use crate::ids::Owner;
 use crate::queue::Entry;
 use crate::session::{Session, Sessions};
 use crate::status::{Backlog, GroupStatus, MemberStatus, Status, Throughput, Undeclared, text};
 
 impl Groups {
-    /// Lists the declared groups and the `most_undeclared` fullest others, each with its `most_members` slowest members.
-    pub fn report(
-        &self,
-        cx: &Context,
-        sessions: &Sessions,
-        connections: &Connections,
-        status: &mut Status,
-        (most_undeclared, most_members): (usize, usize),
-    ) {
-        let mut fullest = Largest::new(most_undeclared);
-        for (id, group) in self.iter().filter(|(_, group)| !group.has_ended()) {
+    /// Adds the totals over all groups to a snapshot.
+    pub fn count(&self, cx: &Context, sessions: &Sessions, status: &mut Status) {
+        for (_, group) in self.iter().filter(|(_, group)| !group.has_ended()) {
             status.shared_subscriptions += group.members.len();
-            if group.is_declared {
-                status.groups.push(group.status(cx, sessions, connections, most_members));
-            } else {
+            if !group.is_declared {
                 let backlog = group.backlog(cx, sessions);
                 let Undeclared { groups, messages, bytes, oldest } = &mut status.undeclared;
                 (*groups, *oldest) = (*groups + 1, backlog.oldest.max(*oldest));
                 (*messages, *bytes) = (*messages + backlog.messages, *bytes + backlog.bytes);
-                fullest.offer(backlog.messages, id.raw());
             }
         }
-        status
-            .groups
-            .extend(fullest.keys().map(|id| self[id].status(cx, sessions, connections, most_members)));
     }
 }
 
@@ -50,58 +36,95 @@ impl Group {
         self.level(cx).backlog(cx.now, oldest)
     }
 
-    fn status(
-        &self,
-        cx: &Context,
-        sessions: &Sessions,
-        connections: &Connections,
-        most_members: usize,
-    ) -> GroupStatus {
-        let most = self.settings.max_inflight_messages.unwrap_or(u16::MAX);
-        let window =
-            |session: &Session| session.connection().map(|link| connections[link].peer().window.min(most));
-        let silence = |session: &Session| {
-            let link = session.connection().filter(|_| session.owed_acks() > 0)?;
-            Some(cx.now.since(connections[link].awaiting_ack_since()))
-        };
+    pub(super) fn note_eviction(&self, cx: &mut Context, member: &Session) {
+        if HAS_ADMIN {
+            cx.incidents.add_eviction(cx.now, self.id, text(member.identity().client_id(), member.number()));
+        }
+    }
+}
+
+/// Takes snapshots of groups.
+pub(crate) struct GroupReader<'a> {
+    pub cx: &'a Context,
+    pub sessions: &'a Sessions,
+    pub connections: &'a Connections,
+    pub most_members: usize,
+    /// Picks groups by their name, their filter or a member's identifier.
+    pub is_wanted: &'a dyn Fn(&[u8]) -> bool,
+}
+
+impl GroupReader<'_> {
+    /// Of the wanted groups, all that are declared and then the `most_undeclared` fullest others.
+    pub fn list(&self, groups: &Groups, most_undeclared: usize) -> Vec<GroupStatus> {
+        let (mut list, mut fullest) = (Vec::new(), Largest::new(most_undeclared));
+        for (id, group) in groups.iter().filter(|(_, group)| !group.has_ended()) {
+            let members = group.members.keys().map(|&member| self.sessions[member].identity().client_id());
+            if ![&*group.name, &*group.pattern].into_iter().chain(members).any(self.is_wanted) {
+                continue;
+            } else if group.is_declared {
+                list.push(self.group(group));
+            } else {
+                fullest.offer(group.queue.total().len, id.raw());
+            }
+        }
+        list.extend(fullest.keys().map(|id| self.group(&groups[id])));
+        list
+    }
+
+    fn group(&self, group: &Group) -> GroupStatus {
+        let Self { cx, sessions, connections, .. } = *self;
         let mut status = GroupStatus {
-            name: text(&self.name, self.queue.id()),
-            filter: text(&self.pattern, self.queue.id()),
-            declared: self.is_declared,
-            backlog: self.backlog(cx, sessions),
-            delivered: self.delivered,
+            name: text(&group.name, group.queue.id()),
+            filter: text(&group.pattern, group.queue.id()),
+            declared: group.is_declared,
+            backlog: group.backlog(cx, sessions),
+            delivered: group.delivered,
             throughput: Throughput::default(),
-            redeliveries: self.redeliveries,
-            retrying: self.retries.len(),
-            dead_letters: self.dead_letters,
-            waiting_publishers: connections.wait_list().publishers(Need::Queue(Owner::Group(self.id))),
-            members_total: self.members.len(),
+            redeliveries: group.redeliveries,
+            dead_letters: group.dead_letters,
+            waiting_publishers: connections.wait_list().publishers(Need::Queue(Owner::Group(group.id))),
+            members_total: group.members.len(),
             members_online: 0,
             window: 0,
             in_flight: 0,
+            held: 0,
+            evictions: cx.incidents.evictions(cx.now, group.id),
             members: Vec::new(),
         };
-        let mut slowest = Largest::new(most_members);
-        for session in self.members.keys().map(|&member| &sessions[member]) {
-            if let Some(window) = window(session) {
+        let mut slowest = Largest::new(self.most_members);
+        for session in group.members.keys().map(|&member| &sessions[member]) {
+            let member = self.nameless_member(group, session);
+            if let Some(window) = member.window {
                 status.members_online += 1;
                 status.window += usize::from(window);
-                status.in_flight += session.owed_acks();
+                status.in_flight += member.in_flight;
+                status.held += member.held;
             }
             // In whole seconds, so that the order holds still while all are prompt.
-            let seconds = silence(session).map_or(0, |silence| silence.as_secs());
-            slowest.offer(seconds + u64::from(session.connection().is_some()), session.id().raw());
+            let slowness =
+                member.silent.map_or(0, |silent| silent.as_secs()) + u64::from(member.window.is_some());
+            let is_wanted = (self.is_wanted)(session.identity().client_id());
+            slowest.offer(u64::from(is_wanted) << 63 | slowness, session.id().raw());
         }
         for session in slowest.keys().map(|member| &sessions[member]) {
-            status.members.push(MemberStatus {
-                client_id: text(session.identity().client_id(), session.number()),
-                window: window(session),
-                in_flight: session.owed_acks(),
-                silent: silence(session),
-                delivered: self.members[&session.id()].delivered,
-                rate: None,
-            });
+            let client_id = text(session.identity().client_id(), session.number());
+            status.members.push(MemberStatus { client_id, ..self.nameless_member(group, session) });
         }
         status
+    }
+
+    /// The name is left out, as most members of a large group are only counted.
+    fn nameless_member(&self, group: &Group, session: &Session) -> MemberStatus {
+        let link = session.connection().map(|link| &self.connections[link]);
+        let held = session.in_flight().iter().filter(|it| it.group == Some(group.id)).count();
+        MemberStatus {
+            client_id: Default::default(),
+            window: link.map(|link| link.peer().window),
+            in_flight: session.owed_acks(),
+            held,
+            silent: link.filter(|_| held > 0).map(|link| self.cx.now.since(link.awaiting_ack_since())),
+            delivered: group.members[&session.id()].delivered,
+            rate: None,
+        }
     }
 }

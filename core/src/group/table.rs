@@ -185,7 +185,7 @@ impl Groups {
     /// `share_ack_timeout`: fails if a member is stuck while another could work, and otherwise says when to check again.
     pub fn check_ack_timeout(
         &self,
-        now: Instant,
+        cx: &mut Context,
         member: &Session,
         connection: &Connection,
     ) -> Result<Instant> {
@@ -193,12 +193,13 @@ impl Groups {
         let stalled = member
             .stalled()
             .filter(|id| is_full && self.get(*id).is_some_and(|it| it.is_online(member.id())));
-        let mut next = Instant::NEVER;
+        let (mut next, now) = (Instant::NEVER, cx.now);
         for group in member.in_flight().iter().filter_map(|it| it.group).chain(stalled).map(|id| &self[id]) {
             let Some(timeout) = group.settings.ack_timeout else { continue };
             let due = connection.awaiting_ack_since() + timeout;
             let has_others = || group.online.iter().any(|&other| other != member.id());
             if now >= due && has_others() && !connection.outbox().holds_back_requests() {
+                group.note_eviction(cx, member);
                 let detail = "it acknowledged nothing for share_ack_timeout";
                 return Err(Violation::new(Reason::ADMINISTRATIVE_ACTION, detail));
             }

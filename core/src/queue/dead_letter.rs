@@ -7,7 +7,7 @@ use core::fmt::{self, Display};
 use crate::acl::is_dead_letter;
 
 use crate::codec::{QoS, Reason};
-use crate::context::Context;
+use crate::context::{Context, HAS_ADMIN};
 use crate::dead_letter::valid_text;
 use crate::log::Escaped;
 use crate::status::{Loss, ParkReason};
@@ -68,6 +68,9 @@ impl DeadLetterReason {
         let (topic, properties) = &DeadLetter { topic, reason, properties, ..letter }.write();
         let qos = QoS::AtLeastOnce;
         cx.counters.dead_letters += 1;
+        if HAS_ADMIN {
+            cx.incidents.add_dead_letter(cx.now, source, message.topic, self.to_string());
+        }
         cx.publish(&Message { topic, properties, qos, retain: false, expiry: None, ..message });
         true
     }

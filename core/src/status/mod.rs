@@ -3,7 +3,11 @@
 //! A client's text of more than [`LONGEST_TEXT`] bytes is cut here, and ends in `…` and a number that
 //! keeps it apart from others.
 
+pub mod format;
+mod problems;
 mod rates;
+mod report;
+mod sites;
 mod topics;
 
 use alloc::string::String;
@@ -11,7 +15,11 @@ use alloc::vec::Vec;
 use core::ops::{Index, IndexMut};
 use core::time::Duration;
 
+pub use self::problems::{Problem, RECENT, Severity};
 pub use self::rates::{Rate, Throughput};
+pub use self::report::Report;
+pub use self::sites::{LastReport, SiteState, SiteStatus, SitesStatus};
+use crate::acl::BRIDGES;
 use crate::codec::{Reason, Version, Violation};
 use crate::config::Address;
 use crate::store::Health;
@@ -226,6 +234,30 @@ pub struct Status {
     pub groups: Vec<GroupStatus>,
     /// All the groups that are not declared, listed or not.
     pub undeclared: Undeclared,
+    /// The bridges that have dialled this broker.
+    pub sites: SitesStatus,
+    /// Up to 10 of the dead letters that were made since the start, newest first. They need not be waiting still.
+    pub recent_dead_letters: Vec<DeadLetterStatus>,
+}
+
+/// A message that was given up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeadLetterStatus {
+    /// Who gave it up: a group's ShareName, or `$bridge/` and a bridge's name.
+    pub source: String,
+    /// The topic to which it was first published.
+    pub topic: String,
+    /// Why it was given up.
+    pub reason: String,
+    /// How long ago that was.
+    pub age: Duration,
+}
+
+impl DeadLetterStatus {
+    /// The name of its source, if that is a bridge.
+    pub fn bridge(&self) -> Option<&str> {
+        self.source.split_once('/').filter(|(first, _)| first.as_bytes() == BRIDGES).map(|(_, name)| name)
+    }
 }
 
 /// A client identifier that two clients seem to share.
@@ -334,6 +366,19 @@ impl BridgeState {
     }
 }
 
+/// An answer that a bridge waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    /// To its dial, with any TLS handshake.
+    Dial,
+    /// To its CONNECT.
+    ConnAck,
+    /// To a ping.
+    PingResp,
+    /// To any of its messages in flight.
+    Acknowledgement,
+}
+
 /// A snapshot of a bridge.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BridgeStatus {
@@ -349,6 +394,12 @@ pub struct BridgeStatus {
     pub address: Option<Address>,
     /// What last went wrong, in plain words.
     pub last_error: Option<String>,
+    /// How long ago that was.
+    pub last_error_age: Option<Duration>,
+    /// The answers that it waits for, each with the time that it has waited.
+    pub awaited: Vec<(Awaited, Duration)>,
+    /// The filters on the remote broker whose SUBSCRIBE was refused on this link, each with the reason.
+    pub refused_filters: Vec<(String, Reason)>,
     /// What waits to go out.
     pub backlog: Backlog,
     /// Messages that the remote broker has not yet acknowledged.
@@ -442,8 +493,12 @@ pub struct GroupStatus {
     pub members_online: usize,
     /// The sum of the online members' windows.
     pub window: usize,
-    /// The messages that are in flight to the online members.
+    /// How much of those windows is taken, by this group's messages or others.
     pub in_flight: usize,
+    /// This group's messages that are in flight to the online members.
+    pub held: usize,
+    /// The members that it has lately disconnected for `share_ack_timeout`.
+    pub evictions: Option<Evictions>,
     /// Some of its members: first those that have been silent longest, and last those that are offline.
     pub members: Vec<MemberStatus>,
 }
@@ -455,6 +510,17 @@ impl GroupStatus {
     }
 }
 
+/// A group's disconnections of members for `share_ack_timeout`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Evictions {
+    /// How many have followed each other, each within [`RECENT`] of the last.
+    pub count: u64,
+    /// The client identifier of the last.
+    pub last_member: String,
+    /// The time since the last.
+    pub age: Duration,
+}
+
 /// A snapshot of a group's member.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MemberStatus {
@@ -464,7 +530,9 @@ pub struct MemberStatus {
     pub window: Option<u16>,
     /// How much of the window is taken.
     pub in_flight: usize,
-    /// How long it has owed acknowledgements and sent none.
+    /// How many of those messages are this group's.
+    pub held: usize,
+    /// How long it has sent no acknowledgement, if it holds any of this group's messages.
     pub silent: Option<Duration>,
     /// Messages that the group has sent to it.
     pub delivered: u64,

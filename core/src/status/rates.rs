@@ -47,7 +47,7 @@ impl Throughput {
 }
 
 impl Status {
-    /// Fills in the throughput of every bridge, group and member that an earlier snapshot lists too.
+    /// Fills in the throughput of every bridge, site, group and member that an earlier snapshot lists too.
     pub fn measure_since(&mut self, earlier: &Self) {
         let elapsed = self.uptime.saturating_sub(earlier.uptime);
         if elapsed.is_zero() {
@@ -57,6 +57,11 @@ impl Status {
             let Some(old) = earlier.same_bridge(bridge, at) else { continue };
             let delivered = bridge.delivered.saturating_sub(old.delivered);
             bridge.throughput = Throughput::new(delivered, [old.backlog, bridge.backlog], elapsed);
+        }
+        for site in &mut self.sites.list {
+            let old = earlier.sites.list.binary_search_by_key(&&site.client_id, |old| &old.client_id);
+            let received = old.map(|at| site.received.saturating_sub(earlier.sites.list[at].received));
+            site.rate = received.ok().map(|received| Rate::per_second(received, elapsed));
         }
         for (at, group) in self.groups.iter_mut().enumerate() {
             let Some(old) = earlier.same_group(group, at) else { continue };

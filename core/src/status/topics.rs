@@ -4,7 +4,10 @@ use alloc::string::String;
 use core::fmt::{self, Display, Write};
 use core::time::Duration;
 
-use super::{Backlog, BridgeStatus, GroupStatus, Loss, MemberStatus, Refusal, Status, Throughput};
+use super::{
+    Backlog, BridgeStatus, DeadLetterStatus, Evictions, GroupStatus, Loss, MemberStatus, Refusal, Status,
+    Throughput,
+};
 use crate::codec::Version;
 use crate::log::Escaped;
 use crate::topic::is_disallowed;
@@ -114,6 +117,8 @@ impl Status {
             ("connections/refused", counters.connections_refused),
             ("subscriptions/refused", counters.subscriptions_refused),
             ("dead_letters", counters.dead_letters),
+            ("sites/total", self.sites.total as u64),
+            ("sites/down", self.sites.down as u64),
             ("waiting/publishers", self.waiting.publishers as u64),
             ("waiting/for_store", self.waiting.for_store as u64),
             ("waiting/for_memory", self.waiting.for_memory as u64),
@@ -175,6 +180,24 @@ impl GroupStatus {
             ("members/online", self.members_online as u64),
         ]);
         out.queue(&self.backlog, &self.throughput, self.delivered, self.in_flight);
+    }
+}
+
+impl DeadLetterStatus {
+    /// Calls `visit` with a topic among its source's metrics, by which an ACL can hide it.
+    pub fn metric_of_source(&self, visit: Visit<'_>) {
+        match self.bridge() {
+            Some(bridge) => Metrics::under(&["bridges", bridge], visit).put("state", None),
+            None => Metrics::under(&["groups", &self.source, "#"], visit).put("dead_letters", None),
+        }
+    }
+}
+
+impl Evictions {
+    /// Calls `visit` with a topic among the last member's metrics, by which an ACL can hide it.
+    pub fn metric_of_member(&self, group: &GroupStatus, visit: Visit<'_>) {
+        Metrics::under(&["groups", &group.name, &group.filter, "member", &self.last_member], visit)
+            .put("silent", None);
     }
 }
 

@@ -134,6 +134,21 @@ pub enum Record<'a> {
     },
     /// A filter to which a bridge may be subscribed on the remote broker.
     RemoteFilter { session: u64, filter: &'a [u8] },
+    /// A bridge that has dialled this broker.
+    Site {
+        client_id: &'a [u8],
+        /// Empty if it had none.
+        username: &'a [u8],
+        address: &'a [u8],
+        /// When its link last came up or ended.
+        since: Instant,
+        /// Whether it is lazy, and has closed its link.
+        is_idle: bool,
+        /// Why its link is down; empty if it is up or idle.
+        cause: &'a [u8],
+        /// When its last report came, and that report as it was sent.
+        report: Option<(Instant, &'a [u8])>,
+    },
     /// The random number by which other Hikyakus know this store.
     Identity(u64),
     /// A stored group.
@@ -238,6 +253,7 @@ impl<'a> Record<'a> {
             Self::RemoteFilter { session, filter } => (b'v', session, 0, filter),
             Self::Lane { queue, .. } => (b'q', queue, 0, &[]),
             Self::LaneLayouts { session, .. } => (b'm', session, 0, &[]),
+            Self::Site { client_id, .. } => (b'e', 0, 0, client_id),
             Self::Identity(_) => (b'n', 0, 0, &[]),
             Self::Group { id, .. } => (b'g', id, 0, &[]),
             Self::Retry { queue, arrival, .. } => (b'y', queue, arrival, &[]),
@@ -303,6 +319,14 @@ impl<'a> Record<'a> {
             Self::RetainedState { remote, change, .. } => join(&[remote, change], &[], &[]),
             Self::Lane { session, name, policy, .. } => join(&[session, policy as u64], &[], name),
             Self::LaneLayouts { changed_at, layouts, .. } => join(&[changed_at], &[], layouts),
+            Self::Site { username, address, since, is_idle, cause, report, .. } => {
+                let (at, report) = report.unwrap_or_default();
+                join(
+                    &[since.as_millis(), is_idle.into(), at.as_millis()],
+                    &[username, address, cause],
+                    report,
+                )
+            }
             Self::Identity(number) => join(&[number], &[], &[]),
             Self::Scratch { .. } | Self::Received { .. } | Self::RemoteFilter { .. } => Vec::new(),
             Self::Subscription { options, identifier, .. } => {
@@ -380,6 +404,18 @@ impl<'a> Record<'a> {
                 name: value.0,
             },
             b'm' => Self::LaneLayouts { session: id, changed_at: value.number()?, layouts: value.0 },
+            b'e' => {
+                let (since, is_idle, at) = (value.number()?, flag(&mut value)?, value.number()?);
+                Self::Site {
+                    client_id: key.0,
+                    since: Instant::from_millis(since),
+                    is_idle,
+                    username: value.bytes()?,
+                    address: value.bytes()?,
+                    cause: value.bytes()?,
+                    report: (!value.0.is_empty()).then_some((Instant::from_millis(at), value.0)),
+                }
+            }
             b'n' => Self::Identity(value.number()?),
             b'x' => Self::Scratch { queue: id },
             b'u' => Self::Subscription {

@@ -24,7 +24,7 @@ pub(super) enum Command {
     Dialled(ConnectionId, io::Result<Box<Link>>),
     /// A client inside the program wants to connect.
     Client(PipeReader, PipeWriter),
-    Inspect(Box<dyn FnOnce(&Broker) + Send>),
+    Inspect(Box<dyn FnOnce(&mut Broker) + Send>),
     Reload(Box<Prepared>),
     #[cfg(feature = "program")]
     Save,

@@ -328,7 +328,13 @@ impl Engine {
                     self.report_failure(id, &error);
                 }
             }
-            Command::Inspect(read) => read(&self.core.broker),
+            Command::Inspect(read) => {
+                // An idle core has not been told the time since its last turn.
+                if !self.connections.is_in_write_round() {
+                    self.core.tell(Input::Tick);
+                }
+                read(&mut self.core.broker);
+            }
             #[cfg(feature = "program")]
             Command::Save => self.store.iter().for_each(StoreThread::sync),
             #[cfg(feature = "program")]

@@ -12,6 +12,7 @@ use hikyaku_core::status::Status;
 use hikyaku_core::{Config, Login, LoginTicket, Verdict};
 use sha2::{Digest, Sha256};
 
+use super::monitor::Snapshot;
 use crate::config::password::Checker;
 use crate::lock;
 use crate::transport::Acceptor;
@@ -114,23 +115,48 @@ pub(super) struct User<'a> {
 }
 
 impl User<'_> {
-    pub fn may_list_clients(&self) -> bool {
-        self.may_read(CLIENT_LIST)
-    }
-
     /// Whether the ACL lets this user read every broker-wide metric.
     pub fn may_see_totals(&self, status: &Status) -> bool {
         self.may_read_all(|visit| status.metrics(visit))
     }
 
+    /// Removes what the ACL does not let this user see.
+    pub fn filter(&self, snapshot: &mut Snapshot) {
+        // Sites are clients too.
+        if !self.may_read(CLIENT_LIST) {
+            (snapshot.clients, snapshot.status.sites.list) = (None, Vec::new());
+        }
+        self.filter_dead_letters(&mut snapshot.status);
+        snapshot.found.iter_mut().chain([&mut snapshot.status]).for_each(|status| self.filter_queues(status));
+    }
+
+    /// A dead letter is shown to those who may see both the dead letters' group and the letter's source.
+    fn filter_dead_letters(&self, status: &mut Status) {
+        let hidden_groups =
+            Vec::from_iter(status.groups.iter().filter(|it| !self.may_read_all(|visit| it.metrics(visit))));
+        let hidden_bridges =
+            Vec::from_iter(status.bridges.iter().filter(|it| !self.may_read_all(|visit| it.metrics(visit))));
+        status.recent_dead_letters.retain(|letter| {
+            // The source may have ended, so the ACL is asked about its name as well.
+            self.may_read_all(|visit| letter.metric_of_source(visit))
+                && hidden_groups
+                    .iter()
+                    .all(|group| !group.holds_dead_letters() && group.name != letter.source)
+                && hidden_bridges.iter().all(|bridge| Some(&*bridge.name) != letter.bridge())
+        });
+    }
+
     /// Removes each bridge, group and member that has a metric which the ACL does not let this user read.
-    pub fn filter(&self, status: &mut Status) {
+    fn filter_queues(&self, status: &mut Status) {
         status.bridges.retain(|bridge| self.may_read_all(|visit| bridge.metrics(visit)));
         status.groups.retain(|group| self.may_read_all(|visit| group.metrics(visit)));
         for group in &mut status.groups {
             let mut members = std::mem::take(&mut group.members);
             members.retain(|member| self.may_read_all(|visit| member.metrics(group, visit)));
             group.members = members;
+            let mut evictions = group.evictions.take();
+            evictions.take_if(|it| !self.may_read_all(|visit| it.metric_of_member(group, visit)));
+            group.evictions = evictions;
         }
     }
 

@@ -4,55 +4,75 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hikyaku_core::status::{
-    self, BridgeState, BridgeStatus, ClientStatus, GroupStatus, LaneStatus, Loss, MemberStatus, ParkedStatus,
-    Rate, Refusal, Status, Throughput,
+    self, BridgeState, BridgeStatus, ClientStatus, DeadLetterStatus, GroupStatus, LaneStatus, LastReport,
+    Loss, MemberStatus, ParkedStatus, Rate, Refusal, Severity, SiteStatus, SitesStatus, Status, Throughput,
 };
 use hikyaku_core::store::Health;
 use serde::{Deserialize, Serialize};
 
 use super::format::park_cause;
 use super::monitor::{History, Monitor, Point, Snapshot};
-use super::problems::{self, STUCK, Severity};
+use super::search::Search;
 
 /// What the request asks for.
 pub(super) struct Query {
-    /// List only the bridges, groups and clients whose names hold this.
-    pub find: String,
+    /// List only what matches this.
+    pub find: Search,
     /// The most problems, bridges and groups to list.
     limit: usize,
+    /// The most sites to list.
+    sites: usize,
     /// Whether to add the plots.
     history: bool,
 }
 
 impl Query {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let mut query = Self { find: String::new(), limit: usize::MAX, history: false };
+        let mut query =
+            Self { find: Search::default(), limit: usize::MAX, sites: usize::MAX, history: false };
         for (name, value) in form_urlencoded::parse(text.as_bytes()) {
             match &*name {
-                "find" => query.find = value.into(),
+                "find" => query.find = Search::new(&value),
+                "sites" => query.sites = value.parse().map_err(|_| "`sites` takes a whole number.")?,
                 "limit" => query.limit = value.parse().map_err(|_| "`limit` takes a whole number.")?,
                 "history" => query.history = value.parse().map_err(|_| "`history` takes true or false.")?,
-                _ => return Err("The parameters are `find`, `limit` and `history`."),
+                _ => return Err("The parameters are `find`, `limit`, `sites` and `history`."),
             }
         }
         Ok(query)
     }
 
-    /// The first `limit` of `items`, starting with those that have the worst problems.
-    fn worst_first<'a, T: 'a>(
-        &self,
-        items: impl Iterator<Item = &'a T>,
-        problems: fn(&T) -> Vec<problems::Problem>,
-    ) -> impl Iterator<Item = (&'a T, Option<Severity>)> {
-        let mut items = Vec::from_iter(items.map(|item| (item, problems(item).iter().map(|it| it.0).min())));
-        items.sort_by_key(|(_, severity)| (severity.is_none(), *severity));
-        items.into_iter().take(self.limit)
+    fn matches_bridge(&self, bridge: &BridgeStatus) -> bool {
+        self.find.matches_any(
+            [Some(bridge.name.clone()), bridge.address.as_ref().map(ToString::to_string)].iter().flatten(),
+        )
     }
 
+    fn matches_site(&self, site: &SiteStatus) -> bool {
+        self.find.matches_any([&site.client_id, &site.address].into_iter().chain(&site.username))
+    }
+
+    /// The broker has searched already, but may have found a group by a member that the ACL hides.
     fn matches_group(&self, group: &GroupStatus) -> bool {
         let members = group.members.iter().map(|member| &member.client_id);
-        [&group.name, &group.filter].into_iter().chain(members).any(|name| name.contains(&self.find))
+        self.find.matches_any([&group.name, &group.filter].into_iter().chain(members))
     }
+}
+
+/// An item of a list, with the severity of its worst problem.
+type Ranked<'a, T> = (&'a T, Option<Severity>);
+
+/// The items that are wanted, starting with those that have the worst problems.
+fn worst_first<T, P: IntoIterator<Item = status::Problem>>(
+    items: &[T],
+    is_wanted: impl Fn(&T) -> bool,
+    problems: fn(&T) -> P,
+) -> Vec<Ranked<'_, T>> {
+    let worst = |item| problems(item).into_iter().map(|problem| problem.severity).min();
+    let mut items =
+        Vec::from_iter(items.iter().filter(|item| is_wanted(item)).map(|item| (item, worst(item))));
+    items.sort_by_key(|(_, severity)| (severity.is_none(), *severity));
+    items
 }
 
 pub(super) fn render(snapshot: &Snapshot, query: &Query, monitor: &Monitor) -> String {
@@ -90,7 +110,7 @@ objects! {
     Report(snapshot: &Snapshot, status: &Status, query: &Query, history: Option<&History>) {
         version: String = env!("CARGO_PKG_VERSION").into(),
         uptime_seconds: f64 = seconds(status.uptime),
-        problems: Problems = Problems::new(&problems::of_all(snapshot), query),
+        problems: Problems = Problems::new(&snapshot.problems(), query),
         received: Traffic = {
             let status::Counters { messages_received: messages, bytes_received: bytes, .. } = status.counters;
             Traffic::new(messages, bytes, snapshot.rates[0], history.map(|it| plot(&it.received)))
@@ -108,17 +128,43 @@ objects! {
         refused: BTreeMap<String, u64> =
             Refusal::ALL.map(|it| (it.name().into(), status.counters.refused[it])).into(),
         dead_letters: u64 = status.counters.dead_letters,
-        bridges: Bridges = Bridges::new(&status.bridges, query, history),
-        groups: Groups = Groups::new(status, query, history),
+        dead_letters_waiting: Option<u64> =
+            status.groups.iter().find(|it| it.holds_dead_letters()).map(|it| it.backlog.messages),
+        recent_dead_letters: Vec<DeadLetter> = {
+            let is_wanted = |it: &&DeadLetterStatus| query.find.matches_any([&it.source, &it.topic]);
+            status.recent_dead_letters.iter().filter(is_wanted).map(DeadLetter::new).collect()
+        },
+        bridges: Bridges = {
+            let found = worst_first(&status.bridges, |it| query.matches_bridge(it), BridgeStatus::problems);
+            Bridges::new(&status.bridges, &found, query, history)
+        },
+        sites: Sites = {
+            let mut found = worst_first(&status.sites.list, |it| query.matches_site(it), SiteStatus::problem);
+            found.sort_by_key(|(site, _)| site.state.cause().is_none());
+            Sites::new(&status.sites, &found, query)
+        },
+        groups: Groups = {
+            let groups = &snapshot.found.as_ref().unwrap_or(status).groups;
+            let found = worst_first(groups, |it| query.matches_group(it), GroupStatus::problems);
+            Groups::new(status, &found, query, history)
+        },
         clients: Clients = Clients::new(status, snapshot.clients.as_deref()),
     }
-    Problems(all: &[problems::Problem], query: &Query) {
+    Problems(all: &[status::Problem], query: &Query) {
         total: usize = all.len(),
         list: Vec<Problem> = all.iter().take(query.limit).map(Problem::new).collect(),
     }
-    Problem(problem: &problems::Problem) {
-        severity: String = problem.0.name().into(),
-        text: String = problem.1.clone(),
+    Problem(problem: &status::Problem) {
+        severity: String = problem.severity.name().into(),
+        text: String = problem.text.clone(),
+        command: Option<String> = problem.command.clone(),
+    }
+    DeadLetter(letter: &DeadLetterStatus) {
+        topic: String = letter.topic.clone(),
+        source: String = letter.source.clone(),
+        reason: String = letter.reason.clone(),
+        age_seconds: f64 = seconds(letter.age),
+        command: Option<String> = letter.replay_command(),
     }
     Traffic(messages: u64, bytes: u64, rate: Rate, history: Option<Plot>) {
         messages: u64 = messages,
@@ -156,13 +202,11 @@ objects! {
         sync_seconds: f64 = seconds(usage.sync_time),
         last_sync_seconds: f64 = seconds(usage.last_sync),
     }
-    Bridges(all: &[BridgeStatus], query: &Query, history: Option<&History>) {
+    Bridges(all: &[BridgeStatus], found: &[Ranked<BridgeStatus>], query: &Query, history: Option<&History>) {
         total: usize = all.len(),
         connected: usize = all.iter().filter(|it| it.state == BridgeState::Connected).count(),
-        list: Vec<Bridge> = query
-            .worst_first(all.iter().filter(|it| it.name.contains(&query.find)), problems::of_bridge)
-            .map(|(bridge, severity)| Bridge::new(bridge, severity, history))
-            .collect(),
+        found: usize = found.len(),
+        list: Vec<Bridge> = found.iter().take(query.limit).map(|it| Bridge::new(it.0, it.1, history)).collect(),
     }
     Bridge(bridge: &BridgeStatus, severity: Option<Severity>, history: Option<&History>) {
         name: String = bridge.name.clone(),
@@ -173,6 +217,9 @@ objects! {
         address: Option<String> = bridge.address.as_ref().map(ToString::to_string),
         protocol: Option<String> = bridge.version.map(|it| it.name().into()),
         last_error: Option<String> = bridge.last_error.clone(),
+        last_error_age_seconds: Option<f64> = bridge.last_error_age.map(seconds),
+        unanswered_seconds: Option<f64> = bridge.overdue().map(|(_, time)| seconds(time)),
+        refused_filters: Vec<String> = bridge.refused_filters.iter().map(|(filter, _)| filter.clone()).collect(),
         next_attempt_seconds: Option<f64> = bridge.state.next_attempt().map(seconds),
         backlog: Backlog = Backlog::new(bridge.backlog, bridge.throughput),
         in_flight: usize = bridge.in_flight,
@@ -186,6 +233,37 @@ objects! {
         parked: ParkedTopics = ParkedTopics::new(bridge),
         lanes: Vec<Lane> = bridge.lanes.iter().map(Lane::new).collect(),
         history: Option<Plot> = history.map(|it| plot(it.of_queue(&bridge.name, None))),
+    }
+    Sites(all: &SitesStatus, found: &[Ranked<SiteStatus>], query: &Query) {
+        total: usize = all.total,
+        up: usize = all.up,
+        down: usize = all.down,
+        found: usize = found.len(),
+        list: Vec<Site> = found.iter().take(query.sites).map(|it| Site::new(it.0, it.1)).collect(),
+    }
+    Site(site: &SiteStatus, severity: Option<Severity>) {
+        client_id: String = site.client_id.clone(),
+        severity: Option<String> = severity.map(|it| it.name().into()),
+        username: Option<String> = site.username.clone(),
+        address: String = site.address.clone(),
+        state: String = site.state.name().into(),
+        cause: Option<String> = site.state.cause().map(Into::into),
+        since_seconds: f64 = seconds(site.since),
+        links: u64 = site.links,
+        received: u64 = site.received,
+        per_second: Option<f64> = site.rate.map(per_second),
+        report: Option<SiteReport> = site.report.as_ref().map(SiteReport::new),
+    }
+    SiteReport(report: &LastReport) {
+        stale: bool = report.is_stale,
+        age_seconds: f64 = seconds(report.age),
+        backlog_messages: u64 = report.content.messages,
+        backlog_bytes: u64 = report.content.bytes,
+        oldest_seconds: Option<f64> = report.content.oldest.map(seconds),
+        problems: Problems = Problems {
+            total: report.content.problems_total,
+            list: report.content.problems.iter().map(Problem::new).collect(),
+        },
     }
     Lane(lane: &LaneStatus) {
         name: String = lane.name.clone(),
@@ -208,12 +286,10 @@ objects! {
         since_seconds: f64 = seconds(parked.since),
         next_attempt_seconds: Option<f64> = parked.next_attempt.map(seconds),
     }
-    Groups(status: &Status, query: &Query, history: Option<&History>) {
+    Groups(status: &Status, found: &[Ranked<GroupStatus>], query: &Query, history: Option<&History>) {
         total: usize = status.groups.iter().filter(|it| it.declared).count() + status.undeclared.groups,
-        list: Vec<Group> = query
-            .worst_first(status.groups.iter().filter(|it| query.matches_group(it)), problems::of_group)
-            .map(|(group, severity)| Group::new(group, severity, history))
-            .collect(),
+        found: usize = found.len(),
+        list: Vec<Group> = found.iter().take(query.limit).map(|it| Group::new(it.0, it.1, history)).collect(),
     }
     Group(group: &GroupStatus, severity: Option<Severity>, history: Option<&History>) {
         name: String = group.name.clone(),
@@ -239,14 +315,15 @@ objects! {
     }
     Member(member: &MemberStatus) {
         client_id: String = member.client_id.clone(),
-        state: String = String::from(match (member.window, member.silent) {
-            (None, _) => "offline",
-            (_, Some(silent)) if silent >= STUCK => "stuck",
-            (Some(window), _) if member.in_flight >= window.into() => "full",
+        state: String = String::from(match member.window {
+            None => "offline",
+            _ if member.is_stuck() => "stuck",
+            Some(window) if member.in_flight >= window.into() => "full",
             _ => "ready",
         }),
         window: Option<u16> = member.window,
         in_flight: usize = member.in_flight,
+        held: usize = member.held,
         silent_seconds: Option<f64> = member.silent.map(seconds),
         delivered: u64 = member.delivered,
         per_second: Option<f64> = member.rate.map(per_second),

@@ -1,7 +1,7 @@
 //! `/metrics`, in Prometheus's text format.
 //!
-//! The number of series depends only on the configuration. Clients choose the names of undeclared groups, so those
-//! are summed, and no topic is ever a label.
+//! The number of series depends only on the configuration and on the list of sites, which is bounded. Clients choose
+//! the names of undeclared groups, so those are summed, and no topic is ever a label.
 
 use std::borrow::Borrow;
 use std::fmt::Write;
@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use hikyaku_core::codec::Version;
 use hikyaku_core::status::{
-    Backlog, BridgeState, BridgeStatus, GroupStatus, LaneStatus, Loss, Refusal, Status, Throughput,
+    Backlog, BridgeState, BridgeStatus, GroupStatus, LaneStatus, Loss, Refusal, Severity, SiteStatus, Status,
+    Throughput,
 };
 
 use super::format::{PARK_CAUSES, park_cause};
+use super::monitor::Snapshot;
 
 pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -57,6 +59,8 @@ const BROKER: &[Metric<Status>] = &[
     ("retained_limit_bytes", "The limit for retained messages.", |s| size(s.retained_limit)),
     ("memory_bytes", "Memory that counts against memory_limit.", |s| size(s.memory_used)),
     ("memory_limit_bytes", "The memory_limit.", |s| size(s.memory_limit)),
+    ("sites", "Bridges that have dialled in.", |s| size(s.sites.total)),
+    ("sites_down", "Those whose link is down, and not just idle.", |s| size(s.sites.down)),
     ("undeclared_groups", "Groups that clients have made.", |s| size(s.undeclared.groups)),
     ("undeclared_backlog_messages", "Messages in those groups.", |s| count(s.undeclared.messages)),
     ("undeclared_backlog_bytes", "Bytes in those groups.", |s| count(s.undeclared.bytes)),
@@ -75,6 +79,12 @@ const STORE: &[Metric<Status>] = &[
 
 const BRIDGE: &[Metric<BridgeStatus>] = &[
     ("up", "1 if the link is up.", |b| count((b.state == BridgeState::Connected).into())),
+    ("down", "1 if the link has failed or is not answered; 0 for an idle lazy bridge.", |b| {
+        count(b.is_down().into())
+    }),
+    ("refused_subscriptions", "Filters whose SUBSCRIBE the remote broker refused.", |b| {
+        size(b.refused_filters.len())
+    }),
     ("since_seconds", "How long the link has been up, or else down.", |b| time(Some(b.since))),
     ("links_total", "Times that the link came up.", |b| count(b.links)),
     ("next_attempt_seconds", "Time until the next dial, or 0.", |b| {
@@ -90,6 +100,17 @@ const BRIDGE: &[Metric<BridgeStatus>] = &[
     ("parked_messages", "Messages of those topics.", |b| count(b.parked_messages)),
     ("rate_limit", "The messages a second that it keeps to; NaN unless it is throttled.", |b| {
         count(b.rate_limit?.into())
+    }),
+];
+
+const SITE: &[Metric<SiteStatus>] = &[
+    ("down", "1 if its link is down; 0 if it is up or idle.", |s| count(s.state.cause().is_some().into())),
+    ("messages_received_total", "Messages that it has sent.", |s| count(s.received)),
+    ("backlog_messages", "The backlog that it reports; NaN without a current report.", |s| {
+        count(s.current_report()?.messages)
+    }),
+    ("problems", "The problems that it reports; NaN without a current report.", |s| {
+        size(s.current_report()?.problems_total)
     }),
 ];
 
@@ -174,10 +195,18 @@ impl Text {
     }
 }
 
-pub(super) fn render(status: &Status) -> String {
+pub(super) fn render(snapshot: &Snapshot) -> String {
+    let (status, problems) = (&snapshot.status, snapshot.problems());
     let (mut text, counters) = (Text::default(), &status.counters);
     let version = labels(&[("version", env!("CARGO_PKG_VERSION"))]);
     text.family("build_info", "The version.", [(version, count(1))]);
+    let severities = [Severity::Critical, Severity::Warning].map(|severity| {
+        (
+            labels(&[("severity", severity.name())]),
+            size(problems.iter().filter(|it| it.severity == severity).count()),
+        )
+    });
+    text.family("problems", "The problems that the status page lists.", severities);
     text.families("", BROKER, &[(String::new(), status)]);
     if status.store.is_some() {
         text.families("store_", STORE, &[(String::new(), status)]);
@@ -212,6 +241,9 @@ pub(super) fn render(status: &Status) -> String {
         it.lanes.iter().map(|lane| (labels(&[("bridge", &it.name), ("lane", &lane.name)]), lane))
     });
     text.families("bridge_lane_", LANE, &Vec::from_iter(lanes));
+
+    let sites = status.sites.list.iter().map(|it| (labels(&[("site", &it.client_id)]), it));
+    text.families("site_", SITE, &Vec::from_iter(sites));
 
     let groups = status.groups.iter().filter(|group| group.declared);
     let groups = groups.map(|it| (labels(&[("group", &it.name), ("filter", &it.filter)]), it));

@@ -9,8 +9,8 @@ mod host;
 pub(crate) mod json;
 mod metrics;
 mod monitor;
-mod problems;
 mod request;
+mod search;
 mod server;
 mod stream;
 

@@ -6,12 +6,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use hikyaku_core::Broker;
-use hikyaku_core::status::{ClientStatus, Counters, Rate, Status};
+use hikyaku_core::status::{ClientStatus, Counters, Problem, Rate, Status};
 
+use super::search::Search;
 use crate::lock;
 
 pub(super) const SAMPLE_EVERY: Duration = Duration::from_secs(5);
-pub(super) const HISTORY_MINUTES: usize = 15;
+const HISTORY_MINUTES: usize = 15;
 const SAMPLES: usize = HISTORY_MINUTES * 60 / SAMPLE_EVERY.as_secs() as usize;
 const MAX_CLIENTS: usize = 100;
 /// How long to wait for the broker's thread to take a snapshot.
@@ -21,7 +22,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const REST_FACTOR: u32 = 9;
 
 /// Something for the broker's thread to do between turns.
-pub(crate) type Inspection = Box<dyn FnOnce(&Broker) + Send>;
+pub(crate) type Inspection = Box<dyn FnOnce(&mut Broker) + Send>;
 
 /// The broker as it is now.
 #[derive(Default)]
@@ -29,10 +30,18 @@ pub(super) struct Snapshot {
     /// The status, with the rates of its queues filled in.
     pub status: Status,
     pub clients: Option<Vec<ClientStatus>>,
+    /// The groups that a search has found, in a status that has nothing else.
+    pub found: Option<Status>,
     /// Messages a second, in and out.
     pub rates: [Rate; 2],
     /// The counters where the history begins.
     pub oldest_counters: Counters,
+}
+
+impl Snapshot {
+    pub fn problems(&self) -> Vec<Problem> {
+        self.status.problems(&self.oldest_counters, &format!("in the last {HISTORY_MINUTES} minutes"))
+    }
 }
 
 /// One moment of a plot: the uptime, messages a second, and messages waiting.
@@ -114,23 +123,32 @@ impl Monitor {
     }
 
     pub fn sample(&self) {
-        if let Some(status) = self.read(Broker::status) {
+        if let Some(status) = self.read(|broker| broker.status()) {
             self.history().record(status);
         }
     }
 
-    /// Takes a snapshot, or returns `None` if the broker does not answer. With `find`, it also lists the clients
-    /// whose identifiers contain that text.
-    pub fn snapshot(&self, find: Option<&str>) -> Option<Snapshot> {
-        let find = find.map(str::to_owned);
-        let (status, clients) = self.read(move |broker| {
-            let matches = |id: &[u8], find: &str| {
-                find.is_empty() || str::from_utf8(id).is_ok_and(|id| id.contains(find))
-            };
-            (broker.status(), find.map(|find| broker.clients(MAX_CLIENTS, |id| matches(id, &find))))
+    /// Takes a snapshot, or returns `None` if the broker does not answer. One with a `search` is for a person. It
+    /// lists the clients and groups that match, and has quiet links pinged, so that a dead one soon shows.
+    pub fn snapshot(&self, search: Option<&Search>) -> Option<Snapshot> {
+        let search = search.cloned();
+        let mut snapshot = self.read(move |broker| {
+            let mut snapshot = Snapshot { status: broker.status(), ..Snapshot::default() };
+            if let Some(search) = search {
+                let (uptime, is_wanted) = (snapshot.status.uptime, |text: &[u8]| search.matches(text));
+                snapshot.clients = Some(broker.clients(MAX_CLIENTS, is_wanted));
+                snapshot.found = (!search.is_empty()).then(|| Status {
+                    uptime,
+                    groups: broker.groups(is_wanted),
+                    ..Status::default()
+                });
+                broker.ping_quiet_links();
+            }
+            snapshot
         })?;
-        let (mut snapshot, history) = (Snapshot { status, clients, ..Snapshot::default() }, self.history());
+        let history = self.history();
         if let (Some(earlier), Some(oldest_counters)) = (history.recent.front(), history.counters.front()) {
+            snapshot.found.iter_mut().for_each(|found| found.measure_since(earlier));
             snapshot.status.measure_since(earlier);
             (snapshot.rates, snapshot.oldest_counters) =
                 (rates(&snapshot.status, earlier), oldest_counters.clone());
@@ -138,7 +156,7 @@ impl Monitor {
         Some(snapshot)
     }
 
-    fn read<T: Send + 'static>(&self, read: impl FnOnce(&Broker) -> T + Send + 'static) -> Option<T> {
+    fn read<T: Send + 'static>(&self, read: impl FnOnce(&mut Broker) -> T + Send + 'static) -> Option<T> {
         let asked = Instant::now();
         let mut next_inspection = lock(&self.next_inspection);
         // Time spent waiting for the lock counts, so queued requests do not each wait in full for a stuck broker.

@@ -11,6 +11,7 @@ use http::{StatusCode, Uri};
 use super::access::{AccessControl, Credentials, User};
 use super::json::{self, Query};
 use super::monitor::Monitor;
+use super::search::Search;
 use super::server::Connection;
 use super::stream::BlockingStream;
 use super::{host, metrics};
@@ -147,11 +148,11 @@ fn route(request: &Request, user: &User, access: &AccessControl, monitor: &Monit
         return Err(refusal(StatusCode::METHOD_NOT_ALLOWED, "Nothing can be changed here."));
     }
     let unavailable = |cause| refusal(StatusCode::SERVICE_UNAVAILABLE, cause);
-    let snapshot = |clients: Option<&str>| {
+    let snapshot = |search: Option<&Search>| {
         let mut snapshot =
-            monitor.snapshot(clients).ok_or_else(|| unavailable("The broker does not answer."))?;
+            monitor.snapshot(search).ok_or_else(|| unavailable("The broker does not answer."))?;
         if user.may_see_totals(&snapshot.status) {
-            user.filter(&mut snapshot.status);
+            user.filter(&mut snapshot);
             Ok(snapshot)
         } else if user.name.is_none() && access.rules.checks_passwords {
             // A browser prompts for a login after 401, but not after 403.
@@ -164,10 +165,10 @@ fn route(request: &Request, user: &User, access: &AccessControl, monitor: &Monit
         "/api/status" => {
             let query = Query::parse(request.uri.query().unwrap_or_default())
                 .map_err(|cause| refusal(StatusCode::BAD_REQUEST, cause))?;
-            let snapshot = snapshot(user.may_list_clients().then_some(&query.find))?;
+            let snapshot = snapshot(Some(&query.find))?;
             Ok(Response::ok("application/json", json::render(&snapshot, &query, monitor)))
         }
-        "/metrics" => Ok(Response::ok(metrics::CONTENT_TYPE, metrics::render(&snapshot(None)?.status))),
+        "/metrics" => Ok(Response::ok(metrics::CONTENT_TYPE, metrics::render(&snapshot(None)?))),
         "/health" => match snapshot(None)?.status.store {
             Some(store) if !store.writable => Err(unavailable("The store cannot be written.")),
             _ => Ok(Response::ok(TEXT, "ok\n")),
@@ -206,7 +207,7 @@ mod tests {
     fn health_fails_with_the_store_and_with_the_broker() {
         let broker = |health| Recovery::new(Config::default(), 1, Instant::default(), health).finish();
         let with_store =
-            |writable| Monitor::new(move |inspect| inspect(&broker(Health { room: 1 << 30, writable })));
+            |writable| Monitor::new(move |inspect| inspect(&mut broker(Health { room: 1 << 30, writable })));
         assert_eq!(health(with_store(true)), (200, "ok\n".into()));
         assert_eq!(health(with_store(false)), (503, "The store cannot be written.\n".into()));
         assert_eq!(health(Monitor::new(drop)), (503, "The broker does not answer.\n".into()));

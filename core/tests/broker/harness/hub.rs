@@ -163,6 +163,22 @@ impl Hub {
         self.node().broker.as_ref().unwrap().status()
     }
 
+    /// The status after telling the broker the time, which it does not know while it has nothing to do.
+    pub fn status_now(&self) -> Status {
+        self.input(Input::Tick);
+        self.status()
+    }
+
+    /// The text of each problem, the worst first.
+    pub fn problems(&self) -> Vec<String> {
+        list(self.status_now().problems(&Default::default(), "since the start").into_iter().map(|it| it.text))
+    }
+
+    pub fn ping_quiet_links(&self) {
+        self.input(Input::Tick);
+        self.step(|world| world.nodes[self.node].broker.as_mut().unwrap().ping_quiet_links());
+    }
+
     pub fn memory(&self) -> usize {
         self.node().broker.as_ref().unwrap().memory_used()
     }

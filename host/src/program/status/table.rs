@@ -8,7 +8,9 @@ use hikyaku_core::log::Escaped;
 use tabwriter::TabWriter;
 
 use crate::status::format::{bytes, counted, duration, number};
-use crate::status::json::{Backlog, Bridge, Client, Group, Lane, Member, ParkedTopic, Report};
+use crate::status::json::{
+    Backlog, Bridge, Client, DeadLetter, Group, Lane, Member, ParkedTopic, Report, Site, SiteReport,
+};
 
 /// Each column's heading, with this row's cell. `None` is shown as a dash.
 type Row = Vec<(&'static str, Option<String>)>;
@@ -30,6 +32,8 @@ pub(super) fn render(report: &Report) -> io::Result<String> {
         parts.push(table(&title, lanes, lanes.len(), lane));
         parts.push(table(&title, &parked.list, parked.total, parked_topic));
     }
+    parts.push(table("", &report.sites.list, report.sites.total, site));
+    parts.push(table("", &report.recent_dead_letters, 0, dead_letter));
     parts.push(summary(report));
     let lines = problems.list.iter();
     let lines = lines.map(|it| format!("{}: {}\n", Escaped(it.severity.to_uppercase()), Escaped(&it.text)));
@@ -79,10 +83,40 @@ fn bridge(it: &Bridge) -> Row {
         ("ADDRESS", it.address.as_deref().and_then(text)),
         ("MQTT", it.protocol.as_deref().and_then(text)),
     ];
-    let (next_try, error) = (it.next_attempt_seconds.and_then(time), it.last_error.as_deref().and_then(text));
+    let next_try = it.next_attempt_seconds.and_then(time);
+    let ago = it.last_error_age_seconds.and_then(time).map(|age| format!(" ({age} ago)")).unwrap_or_default();
+    let error = it.last_error.as_ref().map(|error| format!("{}{ago}", Escaped(error)));
     let traffic = vec![("SENT", Some(bytes(it.sent_bytes))), ("RECEIVED", Some(bytes(it.received_bytes)))];
     let failures = vec![("NEXT TRY", next_try), ("LAST ERROR", error)];
     [own, backlog(&it.backlog), progress(it.per_second, &it.backlog), traffic, failures].concat()
+}
+
+fn site(it: &Site) -> Row {
+    let report = it.report.as_ref();
+    let age = |it: &SiteReport| {
+        Some(format!("{} ago{}", time(it.age_seconds)?, if it.stale { ", stale" } else { "" }))
+    };
+    vec![
+        ("SITE", text(&it.client_id)),
+        ("STATE", text(&it.state)),
+        ("SINCE", time(it.since_seconds)),
+        ("ADDRESS", text(&it.address)),
+        ("MSG/S", it.per_second.map(rate)),
+        ("WAITING", report.map(|it| number(it.backlog_messages))),
+        ("OLDEST", report.and_then(|it| time(it.oldest_seconds?))),
+        ("PROBLEMS", report.map(|it| number(it.problems.total as u64))),
+        ("REPORTED", report.and_then(age)),
+        ("CAUSE", it.cause.as_deref().and_then(text)),
+    ]
+}
+
+fn dead_letter(it: &DeadLetter) -> Row {
+    vec![
+        ("RECENT DEAD LETTER", text(&it.topic)),
+        ("SOURCE", text(&it.source)),
+        ("AGE", time(it.age_seconds)),
+        ("REASON", text(&it.reason)),
+    ]
 }
 
 fn lane(it: &Lane) -> Row {
@@ -130,6 +164,7 @@ fn summary(report: &Report) -> String {
     let lines = [
         format!("Hikyaku\t{}, up {uptime}", Escaped(&report.version)),
         format!("Clients\t{} online", out_of(clients.connected, clients.total)),
+        format!("Sites\t{} up, {} down", number(report.sites.up as u64), number(report.sites.down as u64)),
         format!("Msg/s\t{} in, {} out", rate(received.per_second), rate(sent.per_second)),
         format!("Waiting\t{} ({})", number(queued.messages), bytes(queued.bytes)),
         format!("Held up\t{held_up}"),

@@ -3,6 +3,9 @@
 const REFRESH_MS = 2000;
 const PATIENCE_MS = 8000;
 const MOST_CARDS = 20;
+const MOST_SITES = 500;
+/** A queue whose oldest message is younger than this many seconds is keeping up. */
+const PROMPT = 5;
 
 // Words
 
@@ -36,9 +39,18 @@ const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 /** Characters that cannot be seen are spelt out, so that one name cannot pass for another. */
 const spelt = (text) => text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (it) => `\\u{${it.codePointAt(0).toString(16)}}`);
-const name = (text) => html("bdi", "", spelt(text));
+const prose = (text) => html("bdi", "", spelt(text));
+const code = (text) => html("code", "", text);
 const pill = (tone, text) => html("span", `pill ${tone}`, text);
 const note = (text) => html("p", "note", text);
+
+/** A name keeps to one line. If that is too short it loses its middle, as similar names often differ only at the end. */
+function name(text) {
+  const letters = [...spelt(text)];
+  const parts = letters.length > 16 ? [letters.slice(0, -6), letters.slice(-6)] : [letters];
+  const spans = parts.map((part) => html("span", "", part.join("")));
+  return fill(document.createElement("bdi"), { class: "name", title: letters.join("") }, spans);
+}
 
 /** Makes `old` equal to `fresh` with few changes, so that selections and scrolling outlive a refresh. */
 function patch(old, fresh) {
@@ -61,15 +73,25 @@ function facts(...list) {
   return html("dl", "", list.filter((item) => item).map(fact));
 }
 
-/** Each column is a heading and a function from an item to its cell. */
-function table(items, columns) {
+/** Each column is a heading and a function from an item to its cell. An item's `remark` gets a line below it. */
+function table(items, columns, remark = () => null) {
   const row = (tag, cell) => html("tr", "", columns.map((column) => html(tag, "", cell(column))));
-  const rows = items.map((item) => row("td", ([, cell]) => cell(item)));
+  const below = (content) =>
+    content && html("tr", "remark", fill(document.createElement("td"), { colspan: columns.length }, [html("small", "", content)]));
+  const rows = items.flatMap((item) => [row("td", ([, cell]) => cell(item)), below(remark(item))]);
   return html("div", "scroll", html("table", "", row("th", ([heading]) => heading), rows));
 }
 
 const unlisted = ({ total, list }, order) =>
   total > list.length && note(`${number(list.length)} of ${number(total)} are shown${order}.`);
+
+/** The text that the figures were searched for. */
+let search = "";
+
+/** Says how much of a listing is shown: of all that there is, or of what the search has found. */
+const unshown = ({ total, found, list }, order) => unlisted({ total: search ? found : total, list }, order);
+const section = (heading, remark, ...content) =>
+  html("section", "", html("h2", "", heading, " ", html("small", "", remark)), ...content);
 
 // Plots
 
@@ -98,12 +120,16 @@ const queuePlots = (queue) =>
 
 // Sections
 
+function problemItem({ severity, text, command }) {
+  return html("li", severity, command ? [text.slice(0, -command.length), code(command)] : text);
+}
+
+/** During a search the problems are only counted, which leaves the first screen to what was found. */
 function verdict({ total, list }) {
   if (total === 0) return html("section", "verdict good", html("strong", "", "No problems"));
   return html("section", `verdict ${list[0].severity}`,
-    html("strong", "", total === 1 ? "1 problem" : `${number(total)} problems`),
-    html("ul", "", list.map((problem) => html("li", problem.severity, problem.text))),
-    unlisted({ total, list }, ", the worst first"));
+    html("strong", "", counted(total, "problem")),
+    !search && [html("ul", "", list.map(problemItem)), unlisted({ total, list }, ", the worst first")]);
 }
 
 function overview({ received, sent, queued, waiting, clients, memory, store }) {
@@ -124,11 +150,13 @@ function overview({ received, sent, queued, waiting, clients, memory, store }) {
     html("small", "", `Plots show the last ${duration(span.to - span.from)}.`));
 }
 
-function queueFacts({ backlog, per_second, in_flight, delivered, waiting_publishers }) {
-  const keepsUp = per_second > 0 && (backlog.messages <= in_flight || backlog.oldest_seconds < 2);
+/** `obstacle` says why nothing can leave the queue, if that is so. */
+function queueFacts({ backlog, per_second, delivered, waiting_publishers }, obstacle) {
+  const isFresh = backlog.messages === 0 || (backlog.oldest_seconds ?? Infinity) < PROMPT;
   const outlook = () => {
-    if (keepsUp) return ["–", "keeping up"];
+    if (!obstacle && per_second > 0 && isFresh) return ["–", "keeping up"];
     if (backlog.messages === 0) return ["–", "empty"];
+    if (obstacle) return ["–", obstacle];
     if (backlog.drain_seconds !== null) return [duration(backlog.drain_seconds), "at this pace"];
     return ["–", per_second === null ? "measuring" : "not shrinking"];
   };
@@ -160,29 +188,36 @@ const LANE_COLUMNS = [
 ];
 
 const PARKED_COLUMNS = [
-  ["Parked topic", (parked) => html("div", "", name(parked.topic), html("small", "reason", parked.reason))],
+  ["Parked topic", (parked) => name(parked.topic)],
   ["Waiting", (parked) => number(parked.messages)],
   ["Since", (parked) => duration(parked.since_seconds)],
   ["Next try", (parked) => (parked.next_attempt_seconds === null ? "now" : duration(parked.next_attempt_seconds))],
 ];
 
+function bridgeState({ state, since_seconds, unanswered_seconds }) {
+  const [[tone, word], since] = [BRIDGE_STATES[state], duration(since_seconds)];
+  if (state === "connecting") return [unanswered_seconds === null ? tone : "critical", `${word}, down for ${since}`];
+  if (unanswered_seconds !== null) return ["critical", `No answer for ${duration(unanswered_seconds)}`];
+  return [tone, `${word} for ${since}`];
+}
+
 function bridgeCard(bridge) {
   const { parked, limit_per_second: limit } = bridge;
   const link = [bridge.address, bridge.protocol && `MQTT ${bridge.protocol}`, bridge.compressed && "compressed"]
     .filter((part) => part).join(" · ");
-  const [tone, word] = BRIDGE_STATES[bridge.state];
-  const since = duration(bridge.since_seconds);
-  const state = bridge.state === "connecting" ? `${word}, down for ${since}` : `${word} for ${since}`;
+  const [tone, state] = bridgeState(bridge);
+  const obstacle = tone === "good" ? null : bridge.state === "connected" ? "no answer" : "no link";
   const retry = bridge.next_attempt_seconds === null ? "" : ` Next attempt in ${duration(bridge.next_attempt_seconds)}.`;
   const links = bridge.links > 1 ? ` The link has come up ${number(bridge.links)} times.` : "";
   return html("article", `card ${bridge.severity ?? ""}`,
     html("div", "title", html("h3", "", name(bridge.name)), html("small", "", link), pill(tone, state)),
-    bridge.last_error && html("p", "error", "Last error: ", name(bridge.last_error), ".", retry, links),
-    facts(...queueFacts(bridge), ["Sent", bytes(bridge.sent_bytes), `${bytes(bridge.received_bytes)} received`],
+    bridge.last_error && html("p", "error",
+      `Last error, ${duration(bridge.last_error_age_seconds)} ago: `, prose(bridge.last_error), ".", retry, links),
+    facts(...queueFacts(bridge, obstacle), ["Sent", bytes(bridge.sent_bytes), `${bytes(bridge.received_bytes)} received`],
       limit !== null && ["Throttled to", `${number(limit)}/s`, "by the remote broker"]),
     queuePlots(bridge),
     bridge.lanes.length > 0 && table(bridge.lanes, LANE_COLUMNS),
-    parked.list.length > 0 && table(parked.list, PARKED_COLUMNS),
+    parked.list.length > 0 && table(parked.list, PARKED_COLUMNS, (topic) => topic.reason),
     unlisted(parked, ", those with the most messages first"));
 }
 
@@ -197,22 +232,76 @@ const MEMBER_COLUMNS = [
 
 function groupCard(group) {
   const { members } = group;
+  const found = members.list.filter((member) => search && member.client_id.toLowerCase().includes(search.toLowerCase()));
+  const listed = found.length > 0 ? found : members.list;
   const tone = members.online > 0 ? "good" : group.severity ?? "quiet";
   const manning = members.total > 0 ? `${number(members.online)} of ${number(members.total)} online` : "No members";
   return html("article", `card ${group.severity ?? ""}`,
     html("div", "title", html("h3", "", name(group.name)), html("small", "", name(group.filter)), pill(tone, manning)),
-    facts(...queueFacts(group)),
+    facts(...queueFacts(group, members.online === 0 && "no member online")),
     queuePlots(group),
-    members.list.length > 0 && table(members.list, MEMBER_COLUMNS),
-    unlisted(members, ", the longest silent first"),
-    html("small", "", `Redelivered: ${number(group.redeliveries)}. Dead letters: ${number(group.dead_letters)}.`));
+    listed.length > 0 && table(listed, MEMBER_COLUMNS),
+    unlisted({ total: members.total, list: listed }, found.length > 0 ? "" : ", the longest silent first"),
+    !group.holds_dead_letters && html("small", "",
+      `Since the start: ${number(group.redeliveries)} redelivered, ${number(group.dead_letters)} given up as dead letters.`));
 }
 
 function cards(heading, remark, listing, items, card) {
-  return html("section", "",
-    html("h2", "", heading, " ", html("small", "", remark)),
-    html("div", "cards", items.map(card)),
-    unlisted(listing, ", those with problems first"));
+  return items.length > 0 &&
+    section(heading, remark, html("div", "cards", items.map(card)), unshown(listing, ", those with problems first"));
+}
+
+const SITE_TONES = { up: "good", idle: "quiet", down: "critical" };
+/** A figure from a site's last report. */
+const reported = (figure) => ({ report }) => (report ? html("span", report.stale ? "old" : "", figure(report)) : "–");
+const SITE_COLUMNS = [
+  ["Site", (site) => name(site.client_id)],
+  ["Link", (site) => pill(SITE_TONES[site.state], `${site.state} ${duration(site.since_seconds)}`)],
+  ["Waiting", reported((report) => `${number(report.backlog_messages)}${report.stale ? " (stale)" : ""}`)],
+  ["In/s", (site) => maybe(site.per_second, number)],
+  ["Oldest", reported((report) => maybe(report.oldest_seconds, duration))],
+  ["Reported", reported((report) => `${duration(report.age_seconds)} ago`)],
+  ["User", (site) => maybe(site.username, name)],
+  ["Address", (site) => site.address],
+];
+
+function siteRemark({ cause, report }) {
+  const { total = 0, list = [] } = report?.problems ?? {};
+  const lines = list.map(({ severity, text }) =>
+    html("span", report.stale ? "old" : `error ${severity}`, report.stale && "Stale: ", prose(text)));
+  if (cause) lines.unshift(html("span", "error critical", "Down: ", prose(cause), "."));
+  if (total > list.length) lines.push(html("span", "", `Not reported in full: ${counted(total - list.length, "problem")}.`));
+  return lines.length > 0 && lines;
+}
+
+function siteSection(sites) {
+  if (search ? sites.found === 0 : sites.total === 0) return null;
+  const idle = sites.total - sites.up - sites.down;
+  const counts = [`${number(sites.up)} of ${number(sites.total)} up`, sites.down && `${number(sites.down)} down`, idle && `${number(idle)} idle`];
+  return section("Sites", counts.filter((part) => part).join(", "),
+    sites.list.length > 0
+      ? [html("div", "card", table(sites.list, SITE_COLUMNS, siteRemark)), unshown(sites, ", those with problems first")]
+      : note("The ACL does not let you list them."),
+    sites.down > 0 && html("p", "note", "To forget a site that is retired: ", code("hikyaku client delete ID")));
+}
+
+const DEAD_LETTER_COLUMNS = [
+  ["Recent topic", (letter) => name(letter.topic)],
+  ["Source", (letter) => name(letter.source)],
+  ["Given up", (letter) => `${duration(letter.age_seconds)} ago`],
+];
+
+function deadLetterSection({ dead_letters: made, dead_letters_waiting: waiting, recent_dead_letters: recent }) {
+  if (recent.length === 0 && (search || !waiting)) return null;
+  const commands = new Set(recent.map((letter) => letter.command ?? "hikyaku dead replay"));
+  const replay = commands.size > 0 ? [...commands] : ["hikyaku dead replay"];
+  return section("Dead letters", `${number(waiting)} waiting, ${number(made)} made since the start`,
+    html("div", `card ${waiting > 0 ? "warning" : ""}`,
+      recent.length > 0 && table(recent, DEAD_LETTER_COLUMNS, (letter) => letter.reason),
+      waiting > 0
+        ? [html("p", "", "To put them back: ", replay.flatMap((command) => [code(command), " "])),
+          html("p", "", "To see them all: ", code("hikyaku dead list"))]
+        : html("p", "", "None is waiting, so there is nothing to put back.")));
 }
 
 const CLIENT_COLUMNS = [
@@ -229,10 +318,12 @@ const CLIENT_COLUMNS = [
 
 function clientSection(clients) {
   const remark = `${number(clients.connected)} of ${number(clients.total)} online, ${number(clients.refused)} turned away`;
-  return html("section", "",
-    html("h2", "", "Clients ", html("small", "", remark)),
+  if (search && !clients.list?.length) return null;
+  const rest = () => (search ? clients.list.length >= 100 && note("The 100 with the longest backlogs are shown.")
+    : unlisted(clients, ", the longest backlogs first"));
+  return section("Clients", remark,
     clients.list?.length > 0 && html("div", "card", table(clients.list, CLIENT_COLUMNS)),
-    clients.list ? unlisted(clients, ", the longest backlogs first") : note("The ACL does not let you list them."));
+    clients.list ? rest() : note("The ACL does not let you list them."));
 }
 
 function lossSection({ dropped, refused }) {
@@ -241,25 +332,25 @@ function lossSection({ dropped, refused }) {
       .filter(([, count]) => count > 0)
       .map(([cause, count]) => [`${verb}: ${cause.replaceAll("_", " ")}`, number(count)]);
   const list = [...byCause("Refused", refused), ...byCause("Dropped", dropped)];
-  return html("section", "",
-    html("h2", "", "Refused and dropped ", html("small", "", list.length > 0 ? "since the start" : "nothing since the start")),
+  return section("Refused and dropped", list.length > 0 ? "since the start" : "nothing since the start",
     list.length > 0 && html("div", "card", facts(...list)));
 }
 
 function draw(status) {
   const { bridges, groups, problems, uptime_seconds: now } = status;
   span = { from: Math.min(status.received.history[0]?.[0] ?? 0, now - 1), to: now };
-  const isIdleBuiltIn = (group) => group.holds_dead_letters && group.backlog.messages + group.members.total === 0;
-  const inUse = groups.list.filter((group) => !isIdleBuiltIn(group));
-  const connected = `${number(bridges.connected)} of ${number(bridges.total)} up`;
-  patch(document.getElementById("main"), fill(document.createElement("main"), { id: "main" }, [
-    verdict(problems),
-    overview(status),
-    bridges.total > 0 && cards("Bridges", connected, bridges, bridges.list, bridgeCard),
-    inUse.length > 0 && cards("Groups", "shared subscriptions", groups, inUse, groupCard),
+  // Dead letters have a section of their own, so their group needs a card only to show who reads them.
+  const inUse = groups.list.filter((group) => !group.holds_dead_letters || group.members.total > 0);
+  const listings = [
+    cards("Bridges", `${number(bridges.connected)} of ${number(bridges.total)} up`, bridges, bridges.list, bridgeCard),
+    siteSection(status.sites),
+    cards("Groups", "shared subscriptions", groups, inUse, groupCard),
+    deadLetterSection(status),
     clientSection(status.clients),
-    lossSection(status),
-  ]));
+  ].filter((listing) => listing);
+  const nothing = listings.length === 0 && html("p", "verdict quiet", "Nothing matches “", prose(search), "”.");
+  const content = search ? [nothing, ...listings] : [overview(status), ...listings, lossSection(status)];
+  patch(document.getElementById("main"), fill(document.createElement("main"), { id: "main" }, [verdict(problems), content]));
   document.getElementById("about").textContent = `${location.host} · version ${status.version} · up ${duration(now)}`;
   document.title = `${problems.total > 0 ? `(${problems.total}) ` : ""}Hikyaku · ${location.host}`;
 }
@@ -269,10 +360,10 @@ function draw(status) {
 const [find, silence] = ["find", "silence"].map((id) => document.getElementById(id));
 let heardAt = null;
 
-async function fetchStatus() {
+async function fetchStatus(text) {
   // Built from its parts, as a browser will not fetch relative to an address with a password in it.
   const url = new URL("api/status", location.origin + location.pathname);
-  url.search = new URLSearchParams({ find: find.value.trim(), limit: MOST_CARDS, history: true });
+  url.search = new URLSearchParams({ find: text, limit: MOST_CARDS, sites: MOST_SITES, history: true });
   const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => {
     throw new Error("The broker cannot be reached.");
   });
@@ -296,7 +387,9 @@ async function refresh() {
   isBusy = true;
   const asked = find.value;
   try {
-    draw(await fetchStatus());
+    const status = await fetchStatus(asked.trim());
+    search = asked.trim();
+    draw(status);
     [heardAt, silence.hidden] = [new Date(), true];
   } catch (error) {
     showSilence(error);

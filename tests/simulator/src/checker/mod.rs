@@ -41,6 +41,9 @@ const LINGER: u64 = 5000;
 /// The session of the site's own bridge. Without a bridge it has no subscriptions.
 const BRIDGE: usize = 0;
 
+/// Where an edge tells its hub of its state. That is no message, and reaches nobody else.
+const REPORT_TOPIC: &[u8] = b"$SYS/report";
+
 /// How a connection came to its end.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
@@ -194,6 +197,7 @@ impl Checker {
         self.with_link(socket, |this, link| match packet {
             Packet::ConnAck(connack) => this.remote_connack(link, socket, connack),
             _ if this.is_superseded(link) => {}
+            Packet::Publish(publish) if publish.topic == REPORT_TOPIC => {}
             Packet::Publish(publish) => this.arrive(link, publish),
             Packet::Ack(ack @ Ack { kind: AckKind::PubRel, .. }) => this.release(link, ack),
             Packet::Ack(ack) => this.receiver_answers(link, ack),
@@ -231,6 +235,9 @@ impl Checker {
                 this.grant(link, packet_id, Standing::Sure)
             }
             Packet::UnsubAck(packet_id, _) => this.grant(link, packet_id, Standing::Absent),
+            Packet::Publish(publish) if publish.topic == REPORT_TOPIC => {
+                assert!(link.is_hikyaku && link.session == BRIDGE, "a report went to somebody who is no hub")
+            }
             Packet::Publish(publish) => this.deliver(link, publish),
             Packet::Ack(ack @ Ack { kind: AckKind::PubRel, .. }) => this.released(link, ack),
             _ => {}
