@@ -217,7 +217,7 @@ fn a_late_queue_is_a_problem_only_while_it_is_not_shrinking_and_not_all_in_fligh
     };
     let text = "Group g (jobs/#) is not catching up. Waiting: 2,000 messages, the oldest for 1 min 0 s.";
     assert_eq!(late(None, 20), [(Severity::Warning, text.into())]);
-    assert_eq!([late(Some(secs(60)), 20), late(None, 2000)], [[]; 2]);
+    assert_eq!([late(Some(secs(60)), 20), late(None, 2000)], [[], []]);
 }
 
 #[test]

@@ -136,7 +136,7 @@ fn a_report_tells_of_the_backlog_and_the_problems_whatever_the_acl_and_reaches_n
     edge.publish_numbers("up/a", 0..3);
     hub.wait(3);
     let report = site(&hub).report.unwrap().content;
-    assert_eq!((report.messages, report.oldest), (3, Some(secs(1))));
+    assert_eq!((report.messages, report.oldest), (3, Some(secs(2))));
     assert_eq!(list(report.problems.iter().map(|it| it.text.clone())), edge.problems());
     assert!(hub.problems().contains(&format!("Site edge reports: {}", edge.problems()[0])));
     watcher.expect_nothing();

@@ -27,15 +27,11 @@ on_both!(
     odd_requests_get_a_clear_refusal,
     silent_connections_keep_nobody_out_and_hold_up_no_stop,
     the_command_prints_tables,
-    #[ignore = "needs chromium"]
-    the_page_shows_markup_as_text,
-    #[ignore = "needs chromium"]
-    the_page_shows_a_parked_topic_as_text,
 );
 
 pub const LISTENER: &str = "listener $PORT2 127.0.0.1\nprotocol http_api\n";
 const PATHS: [&str; 5] = ["/", "/page.js", "/api/status", "/metrics", "/health"];
-const MARKUP: &str = "<img src=x onerror=\"document.title='owned'\">\\";
+pub const MARKUP: &str = "<img src=x onerror=\"document.title='owned'\">\\";
 
 fn door(broker: &Broker) -> Login {
     Login::new(broker.ports[1].number, "")
@@ -50,7 +46,7 @@ fn exchange(mut stream: impl Read + Write, request: &str) -> Option<(u16, String
 }
 
 /// `login` is `user:password`, or empty.
-fn get_as(broker: &Broker, login: &str, path: &str) -> (u16, String) {
+pub fn get_as(broker: &Broker, login: &str, path: &str) -> (u16, String) {
     let header = if login.is_empty() {
         "X-None: none".into()
     } else {
@@ -76,7 +72,7 @@ fn names<'a>(listing: &'a Value, key: &str) -> Vec<&'a str> {
 }
 
 /// A broker with a declared group, and a bridge that is down with 300 messages for it.
-fn cut_off(program: Program, far_port: u16) -> (Broker, Link) {
+pub fn cut_off(program: Program, far_port: u16) -> (Broker, Link) {
     let link = Link::to(far_port);
     link.cut();
     let edge = program.start(&format!(
@@ -116,12 +112,12 @@ fn an_outage_is_explained_and_then_clears(program: Program) {
 }
 
 /// An edge, whose topic of markup the hub denies, and a client that waits for room in the edge's group.
-fn under_pressure(program: Program) -> (Broker, Broker, Client) {
-    let mut hub = program.prepare("acl_file acl");
-    hub.write("acl", "topic up/open");
+pub fn under_pressure(program: Program) -> (Broker, Broker, Client) {
+    let mut hub = program.prepare(&format!("acl_file acl\n{LISTENER}"));
+    hub.write("acl", "topic up/open\ntopic read $SYS/#");
     hub.start();
     let lines = "sys_interval 1\nshare_group g jobs\nshare_max_queued_bytes 1000 g";
-    let edge = program.start(&format!("{LISTENER}{lines}\n{}", bridge_to(hub.port())));
+    let edge = program.start(&format!("{LISTENER}{lines}\n{}keepalive_interval 5", bridge_to(hub.port())));
     let mut sensor = edge.client("sensor").connect();
     sensor.publish_all(&format!("up/{MARKUP}"), &numbers(0..3));
     sensor.publish("jobs", [0; 900], 1);
@@ -217,6 +213,14 @@ fn passwords_and_the_acl_apply_and_follow_a_reload(program: Program) {
     let mut worker = broker.client("private-worker").user("sensor", "secret").connect();
     worker.subscribe("$share/public/t", 1);
     worker.publish("t", "unread in one group", 1);
+    // A group that ends leaves a dead letter, whose source the ACL hides.
+    let mut leaver = broker.client("leaver").user("sensor", "secret").connect();
+    leaver.subscribe("$share/private/private-topic", 1);
+    worker.publish("private-topic", "never acknowledged", 1);
+    leaver.disconnect();
+    eventually("a dead letter", || {
+        get_as(&broker, "operator:secret", "/api/status").1.contains("dead replay private")
+    });
     for path in PATHS {
         let logins = ["operator:secret", "", "operator:wrong", "nobody:secret", "sensor:secret"];
         assert_eq!(logins.map(|login| get_as(&broker, login, path).0), [200, 401, 401, 401, 403], "{path}");
@@ -322,40 +326,4 @@ fn the_command_prints_tables(program: Program) {
     assert!(code == Some(1) && output.contains("cannot get the status from 127.0.0.1:"), "{output}");
     let (code, output) = run(&mut hub.command(&["status", "-c", "broker.conf"]));
     assert!(code == Some(3) && output.contains("protocol http_api"), "{output}");
-}
-
-fn the_page_shows_markup_as_text(program: Program) {
-    let hub = program.prepare("");
-    let (edge, _link) = cut_off(program, hub.port());
-    let mut worker = edge.client(MARKUP).user(MARKUP, "").persistent().connect();
-    worker.subscribe(&format!("$share/{MARKUP}/{MARKUP}"), 1);
-    worker.disconnect();
-    edge.client("sensor").connect().publish(MARKUP, "nobody is online for it", 1);
-
-    let page = rendered_page(&edge);
-    // Twice in a problem and twice on the group's card, then as the member, the client and its user.
-    assert_eq!(page.matches(&MARKUP.replace('<', "&lt;").replace('>', "&gt;")).count(), 7, "{page}");
-    assert!(!page.contains("<img") && page.contains("<title>(2) Hikyaku"), "{page}");
-    assert!(page.contains("Bridge hub has been down") && page.contains("<polyline"), "{page}");
-}
-
-fn the_page_shows_a_parked_topic_as_text(program: Program) {
-    let (edge, _hub, _sensor) = under_pressure(program);
-    let page = rendered_page(&edge);
-    // In a problem, in the bridge's last error and in its list of parked topics.
-    assert_eq!(page.matches(&MARKUP.replace('<', "&lt;").replace('>', "&gt;")).count(), 3, "{page}");
-    assert!(!page.contains("<img") && page.contains("MQTT 5") && page.contains("<dd>1 publisher"), "{page}");
-}
-
-/// The page's elements, once its script has run.
-fn rendered_page(edge: &Broker) -> String {
-    let mut browser = edge.beside("chromium");
-    let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
-        --disable-component-update --disable-sync --user-data-dir=profile --virtual-time-budget=3000 --dump-dom";
-    browser.args(flags.split(' ')).arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
-    // Chromium refuses to start as root with its sandbox on.
-    browser.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-    let (code, page) = run(browser.arg(format!("http://127.0.0.1:{}/", edge.ports[1])));
-    assert_eq!(code, Some(0), "{page}");
-    page
 }
