@@ -39,7 +39,7 @@ pub enum Command {
     ShowClient(String),
     /// End a client's connection with reason 0x98. Its will is published as if the connection were lost.
     DisconnectClient(String),
-    /// Do that if the client is connected, and end its session.
+    /// Do that if the client is connected, and end its session. If it is a site, forget that too.
     DeleteClient(String),
     /// Make the bridge of this name try its parked topics now, and dial now if it is waiting to.
     RetryBridge(String),

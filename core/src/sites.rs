@@ -15,7 +15,7 @@ use crate::budget::{Audit, Tier};
 use crate::codec::{Connect, Reason, Violation, extension};
 use crate::connection::{CloseReason, Connection, Connections};
 use crate::context::Context;
-use crate::journal::Commit;
+
 use crate::log::Escaped;
 use crate::status::{LastReport, Report, SiteState, SiteStatus, SitesStatus, text};
 use crate::store::{Corrupt, Record};
@@ -223,12 +223,14 @@ impl Sites {
         });
     }
 
-    /// Removes a site until it next dials in. Returns the commit that deletes it, or `None` if there is no such site.
-    pub fn forget(&mut self, cx: &mut Context, client_id: &[u8]) -> Option<Commit> {
-        let site = self.table.remove(client_id)?;
+    /// Removes a site until it next dials in. Returns whether there was one.
+    pub fn forget(&mut self, cx: &mut Context, client_id: &[u8]) -> bool {
+        let Some(site) = self.table.remove(client_id) else { return false };
+        log!(cx, Notice, "An operator removes {} from the list of sites.", Escaped(client_id));
         cx.budget.release(site.cost(client_id));
         (self.bytes, self.is_full) = (self.bytes - site.cost(client_id), false);
-        Some(cx.journal.delete(site.record(client_id)))
+        cx.journal.delete(site.record(client_id));
+        true
     }
 
     pub fn recover(&mut self, cx: &mut Context, record: Record<'_>) -> Result<(), Corrupt> {

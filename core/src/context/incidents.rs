@@ -19,9 +19,9 @@ pub(crate) struct Incidents {
 }
 
 impl Incidents {
-    pub fn add_dead_letter(&mut self, now: Instant, source: &[u8], topic: &[u8], reason: String) {
+    pub fn add_dead_letter(&mut self, now: Instant, source: &str, topic: &[u8], reason: String) {
         let letters = &mut self.dead_letters;
-        let (source, topic) = (text(source, 0), text(topic, 0));
+        let (source, topic) = (text(source.as_bytes(), 0), text(topic, 0));
         letters.push((now, DeadLetterStatus { source, topic, reason, age: Duration::ZERO }));
         if letters.len() > MOST {
             // Each source keeps its newest, so that a flood from one does not hide the others.
@@ -29,6 +29,11 @@ impl Incidents {
                 |&at: &usize| letters[at + 1..].iter().any(|it| it.1.source == letters[at].1.source);
             letters.remove((0..MOST).find(has_newer).unwrap_or(0));
         }
+    }
+
+    /// An operator is replaying or purging the dead letters of this source, so they are no longer a problem.
+    pub fn forget_dead_letters(&mut self, source: &str) {
+        self.dead_letters.retain(|(_, letter)| letter.source != text(source.as_bytes(), 0));
     }
 
     /// Newest first.

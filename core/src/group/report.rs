@@ -81,6 +81,7 @@ impl GroupReader<'_> {
             delivered: group.delivered,
             throughput: Throughput::default(),
             redeliveries: group.redeliveries,
+            retrying: group.retries.len(),
             dead_letters: group.dead_letters,
             waiting_publishers: connections.wait_list().publishers(Need::Queue(Owner::Group(group.id))),
             members_total: group.members.len(),
@@ -117,10 +118,15 @@ impl GroupReader<'_> {
     fn nameless_member(&self, group: &Group, session: &Session) -> MemberStatus {
         let link = session.connection().map(|link| &self.connections[link]);
         let held = session.in_flight().iter().filter(|it| it.group == Some(group.id)).count();
+        let shared = link.map(|link| link.peer().window);
+        let window =
+            shared.map(|shared| shared.min(group.settings.max_inflight_messages.unwrap_or(u16::MAX)));
+        // Other messages count against a narrower window of the group's once the rest of the shared one is full.
+        let rest = usize::from(shared.unwrap_or(0) - window.unwrap_or(0));
         MemberStatus {
             client_id: Default::default(),
-            window: link.map(|link| link.peer().window),
-            in_flight: session.owed_acks(),
+            window,
+            in_flight: session.owed_acks().saturating_sub(rest).max(held),
             held,
             silent: link.filter(|_| held > 0).map(|link| self.cx.now.since(link.awaiting_ack_since())),
             delivered: group.members[&session.id()].delivered,

@@ -69,7 +69,7 @@ impl DeadLetterReason {
         let qos = QoS::AtLeastOnce;
         cx.counters.dead_letters += 1;
         if HAS_ADMIN {
-            cx.incidents.add_dead_letter(cx.now, source, message.topic, self.to_string());
+            cx.incidents.add_dead_letter(cx.now, letter.source, message.topic, reason.clone());
         }
         cx.publish(&Message { topic, properties, qos, retain: false, expiry: None, ..message });
         true

@@ -127,9 +127,9 @@ fn losses(now: &Counters, then: &Counters, period: &str) -> impl Iterator<Item =
     let refused =
         Refusal::ALL.map(|it| ("Refused", it.name(), now.refused[it].saturating_sub(then.refused[it])));
     // These losses follow from what clients or the operator asked for, so they are not problems.
-    let losses = Loss::ALL
-        .into_iter()
-        .filter(|it| !matches!(it, Loss::Expired | Loss::Offline | Loss::SessionEnded | Loss::Superseded));
+    let losses = Loss::ALL.into_iter().filter(|it| {
+        !matches!(it, Loss::Expired | Loss::Offline | Loss::SessionEnded | Loss::Superseded | Loss::Purged)
+    });
     let lost = losses.map(|it| ("Dropped", it.name(), now.lost[it].saturating_sub(then.lost[it])));
     refused.into_iter().chain(lost).filter(|(.., count)| *count > 0).map(move |(verb, cause, count)| {
         warning(format!("{verb} {period}: {} ({}).", counted(count, "message"), cause.replace('_', " ")))
@@ -236,10 +236,16 @@ impl GroupStatus {
             0 => Some(
                 self.say_how_to_end(critical(format!("{group} has no member online. {}", waiting(backlog)))),
             ),
-            // Every message is in flight, so the delay is a member's. Stuck members are reported below.
-            _ if backlog.messages <= self.held as u64 => None,
+            // Every message is in flight or waits for a retry. Both are reported below.
+            _ if backlog.messages <= (self.held + self.retrying) as u64 => None,
             _ => falling_behind(&group, backlog, self.throughput),
         });
+        problems.extend((self.retrying > 0).then(|| {
+            let jobs = counted(self.retrying as u64, "job");
+            warning(format!(
+                "{group} is retrying {jobs} that its members refused, or lost their connection over."
+            ))
+        }));
         problems.extend(lack_of_room(&group, backlog, self.waiting_publishers));
         for member in self.members.iter().filter(|member| member.is_stuck()) {
             let (id, held) = (name(&member.client_id), counted(member.held as u64, "message"));

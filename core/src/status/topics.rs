@@ -174,6 +174,7 @@ impl GroupStatus {
         let mut out = Metrics::under(&["groups", &self.name, &self.filter], visit);
         out.numbers(&[
             ("redeliveries", self.redeliveries),
+            ("retrying", self.retrying as u64),
             ("dead_letters", self.dead_letters),
             ("waiting_publishers", self.waiting_publishers as u64),
             ("members/total", self.members_total as u64),

@@ -1,5 +1,6 @@
 //! What the status calls a problem, and how soon.
 
+use hikyaku_core::admin::Command;
 use hikyaku_core::status::{Backlog, Counters, RECENT, Rate, Severity, Status, Throughput};
 
 use crate::harness::*;
@@ -125,6 +126,40 @@ fn a_worker_that_refuses_everything_is_a_problem_although_dead_letters_are_read(
     assert_eq!(hub.problems(), [cause]);
     hub.wait(RECENT.as_secs());
     assert_eq!(hub.problems(), [""; 0]);
+}
+
+#[test]
+fn dead_letters_that_an_operator_has_dealt_with_are_no_problem() {
+    let (source, from) = (Some("g".to_owned()), Default::default());
+    for command in [
+        Command::ReplayDeadLetters { source: source.clone(), from },
+        Command::PurgeDeadLetters { source, from },
+    ] {
+        let hub = Hub::default();
+        let [worker] = members(&hub);
+        hub.publish(msg("jobs/a", 1));
+        worker.refuse(&worker.one(), Reason::UNSPECIFIED);
+        hub.command(command).unwrap();
+        worker.drain();
+        assert_eq!((hub.problems().len(), hub.status().recent_dead_letters.len()), (0, 0));
+    }
+}
+
+#[test]
+fn jobs_that_keep_failing_are_a_problem_until_they_are_done() {
+    let hub = Hub::new(|config| config.sharing.defaults.retry_refused = true);
+    let [worker] = members(&hub);
+    hub.publish_numbers("jobs/a", 0..2);
+    for _ in 0..100 {
+        worker.take().iter().for_each(|job| worker.refuse(job, Reason::UNSPECIFIED));
+        assert_eq!(
+            hub.problems(),
+            ["Group g (jobs/#) is retrying 2 jobs that its members refused, or lost their connection over."]
+        );
+        hub.wait(1);
+    }
+    hub.wait(100);
+    assert_eq!((worker.drain().len(), hub.problems().len()), (2, 0));
 }
 
 #[test]

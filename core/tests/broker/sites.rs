@@ -1,5 +1,6 @@
 //! A hub's list of the bridges that have dialled in, and what Hikyakus among them report.
 
+use hikyaku_core::admin::{Command, Error};
 use hikyaku_core::status::{Rate, Report, SiteState, SiteStatus};
 
 use crate::harness::*;
@@ -75,6 +76,20 @@ fn a_site_that_does_not_come_back_after_a_restart_is_down() {
         hub.crash_and_start();
         let expected = "Site edge has been down for 20 s: it has not dialled since this broker restarted.";
         assert_eq!(hub.problems(), [expected]);
+    }
+}
+
+#[test]
+fn deleting_a_client_forgets_its_site_for_good_with_or_without_a_session() {
+    for (is_clean, is_down) in [(true, true), (true, false), (false, true), (false, false)] {
+        let hub = Hub::default();
+        let peer =
+            hub.connect(if is_clean { scripted_edge("edge") } else { scripted_edge("edge").persistent() });
+        is_down.then(|| peer.vanish());
+        let delete = || hub.command(Command::DeleteClient("edge".into()));
+        assert!(delete().is_ok());
+        hub.crash_and_start();
+        assert_eq!((hub.status().sites.total, delete()), (0, Err(Error::NoSuchClient)));
     }
 }
 

@@ -303,6 +303,7 @@ objects! {
         delivered: u64 = group.delivered,
         per_second: Option<f64> = group.throughput.rate.map(per_second),
         redeliveries: u64 = group.redeliveries,
+        retrying: usize = group.retrying,
         dead_letters: u64 = group.dead_letters,
         waiting_publishers: usize = group.waiting_publishers,
         members: Members = Members::new(group),

@@ -133,6 +133,9 @@ const GROUP: &[Metric<GroupStatus>] = &[
     }),
     ("delivered_total", "Messages sent to members.", |g| count(g.delivered)),
     ("redeliveries_total", "Messages that came back from a member.", |g| count(g.redeliveries)),
+    ("retrying_messages", "Messages that have failed, and wait for a retry or are in one.", |g| {
+        size(g.retrying)
+    }),
     ("dead_letters_total", "Messages given up.", |g| count(g.dead_letters)),
     ("waiting_publishers", "Publishers that wait for room in its queue.", |g| size(g.waiting_publishers)),
 ];

@@ -20,6 +20,7 @@ in_chromium!(
     a_parked_topic_is_shown_as_text,
     it_works_over_tls_with_a_password,
     refused_jobs_are_shown_with_their_command_and_stay_a_problem_once_read,
+    jobs_that_keep_failing_are_a_problem,
     a_refused_subscribe_is_a_problem,
     a_missing_connack_is_a_problem,
     a_frozen_hub_is_a_problem,
@@ -78,15 +79,27 @@ fn it_works_over_tls_with_a_password(program: Program) {
     page.wait_for("td", "latecomer");
 }
 
+fn refuse_next(worker: &mut Client) {
+    let [high, low] = worker.receive_unacknowledged().id.to_be_bytes();
+    worker.write(&[0x40, 3, high, low, 0x80]).unwrap();
+}
+
+fn jobs_that_keep_failing_are_a_problem(program: Program) {
+    let broker = program.start(&format!("{LISTENER}share_retry_refused true"));
+    let mut worker = member(&broker, "worker", "$share/g/jobs");
+    broker.client("sensor").connect().publish("jobs", "x", 1);
+    refuse_next(&mut worker);
+    let mut page = Browser::at(&broker);
+    page.wait_for(PROBLEMS, "Group g (jobs) is retrying 1 job");
+    assert!(page.text("dl > div").contains("Retrying1 job"));
+}
+
 fn refused_jobs_are_shown_with_their_command_and_stay_a_problem_once_read(program: Program) {
     let broker = program.start(LISTENER);
     let mut worker = broker.client("worker").connect();
     worker.subscribe("$share/ingest/jobs/#", 1);
     broker.client("sensor").connect().publish_all("jobs/7", &numbers(0..12));
-    for _ in 0..12 {
-        let id = worker.receive_unacknowledged().id.to_be_bytes();
-        worker.write(&[0x40, 3, id[0], id[1], 0x80]).unwrap();
-    }
+    (0..12).for_each(|_| refuse_next(&mut worker));
     let mut page = Browser::at(&broker);
     page.wait_for("h2", "Dead letters 12 waiting, 12 made since the start");
     assert!(page.text("tr").contains("jobs/7ingest") && page.text(".remark").contains("refused with 0x80"));

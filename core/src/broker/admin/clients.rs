@@ -65,8 +65,13 @@ impl Broker {
             .for_each(|link| self.close_connection(link, violation.into()));
     }
 
+    /// Also takes it off the list of sites, where it may be without a session.
     pub(super) fn delete_client(&mut self, client_id: &str) -> Result<Reply, Error> {
-        let id = self.find_client(client_id)?;
+        let was_site = self.sites.forget(&mut self.cx, client_id.as_bytes());
+        let id = match self.find_client(client_id) {
+            Err(_) if was_site => return Ok(Reply::Purged { deleted: 0, kept: 0 }),
+            found => found?,
+        };
         let (session, deleted) = (&self.sessions[id], self.sessions[id].queue().total().len);
         log!(self.cx, Notice, "An operator deletes the session of {session}, with {deleted} messages.");
         self.throw_off(id);

@@ -157,6 +157,7 @@ impl Broker {
         if selection.source.as_deref().is_some_and(|name| !letter.is_from(name)) {
             return Verdict::Leave;
         } else if !selection.is_replay {
+            self.cx.incidents.forget_dead_letters(letter.source);
             return Verdict::Take;
         }
         let (topic, properties, qos) = (letter.topic.as_bytes(), letter.properties, letter.options.qos);
@@ -177,6 +178,7 @@ impl Broker {
             // The letter was durable, and a crash must not lose it now.
             self.dispatcher(id).make_durable();
         }
+        self.cx.incidents.forget_dead_letters(letter.source);
         let arrival = self.cx.next_arrival();
         self.route_to(owner, letter.options, &Message { arrival, ..message });
         Verdict::Take

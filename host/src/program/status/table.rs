@@ -60,8 +60,11 @@ fn client(it: &Client) -> Row {
 fn group(it: &Group) -> Row {
     let online = out_of(it.members.online, it.members.total);
     let own = vec![("GROUP", text(&it.name)), ("FILTER", text(&it.filter)), ("ONLINE", Some(online))];
-    let failures =
-        vec![("REDELIVERED", Some(number(it.redeliveries))), ("DEAD", Some(number(it.dead_letters)))];
+    let failures = vec![
+        ("RETRYING", Some(number(it.retrying as u64))),
+        ("REDELIVERED", Some(number(it.redeliveries))),
+        ("DEAD", Some(number(it.dead_letters))),
+    ];
     [own, backlog(&it.backlog), progress(it.per_second, &it.backlog), failures].concat()
 }
 

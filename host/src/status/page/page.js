@@ -238,7 +238,8 @@ function groupCard(group) {
   const manning = members.total > 0 ? `${number(members.online)} of ${number(members.total)} online` : "No members";
   return html("article", `card ${group.severity ?? ""}`,
     html("div", "title", html("h3", "", name(group.name)), html("small", "", name(group.filter)), pill(tone, manning)),
-    facts(...queueFacts(group, members.online === 0 && "no member online")),
+    facts(...queueFacts(group, members.online === 0 && "no member online"),
+      group.retrying > 0 && ["Retrying", counted(group.retrying, "job"), "after failures"]),
     queuePlots(group),
     listed.length > 0 && table(listed, MEMBER_COLUMNS),
     unlisted({ total: members.total, list: listed }, found.length > 0 ? "" : ", the longest silent first"),
