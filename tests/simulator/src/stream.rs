@@ -70,7 +70,7 @@ impl fmt::Display for Brief<'_> {
                 let (topic, qos, id) = (text(publish.topic), publish.qos as u8, publish.packet_id);
                 match letter::read(publish.topic, publish.payload) {
                     Some(letter) => write!(out, "Publish m{letter} ({} bytes)", publish.payload.len())?,
-                    None => write!(out, "Publish {:?}", text(publish.payload))?,
+                    None => write!(out, "Publish \"{}\"", publish.payload.escape_ascii())?,
                 }
                 let flags = [flag(publish.dup, " dup"), flag(publish.retain, " retain")].concat();
                 write!(out, " {topic} q{qos} #{id}{flags}")
