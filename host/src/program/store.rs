@@ -52,7 +52,11 @@ impl Command {
                 command.run(&folder, out)
             }
         };
-        outcome.map_err(failed)
+        outcome.map_err(|error| match error {
+store::Error::Locked(folder) => failed(format!("the store in {} is in use by another process, which takes no commands there. It may be starting or \
+                 stopping, or have another control_socket", folder.display())),
+other => failed(other),
+})
     }
 }
 

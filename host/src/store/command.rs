@@ -174,7 +174,8 @@ fn purge(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Erro
         Ok(
             Record::InFlight { session: queue, .. }
             | Record::Loose { queue, .. }
-            | Record::Parked { queue, .. },
+            | Record::Parked { queue, .. }
+            | Record::Retry { queue, .. },
         ) if queues.contains(&queue) => batch.write(Change::Delete { key }),
         Ok(Record::RetainedState { session, topic, remote, change })
             if change > UNQUEUED && is_purged(session, topic) =>

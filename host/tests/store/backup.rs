@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::time::SystemTime;
 
-use hikyaku_core::store::{ChangeWriter, MemoryStore, Record};
+use hikyaku_core::store::{Change, ChangeWriter, MemoryStore, Record};
 use hikyaku_host::store::{Backup, Command, Error, Folder, Snapshot, Store};
 use tempfile::TempDir;
 
 use crate::format::copy;
-use crate::rig::{Lines, TINY, Workload, batch, contents, seeds};
+use crate::rig::{Lines, Rig, TINY, Workload, batch, contents, push, seeds};
 
 fn open(folder: &Path) -> (Store, Lines) {
     let lines = Lines::default();
@@ -65,6 +65,23 @@ fn a_snapshot_holds_its_moment_however_the_store_goes_on() {
         while store.step() {}
         assert_eq!(journals(), 1);
     }
+}
+
+#[test]
+fn a_full_disk_gets_back_the_room_that_a_stuck_backup_holds() {
+    let mut rig = Rig::new(64_000);
+    (0..1_000).for_each(|position| rig.commit([push(1, position, &[position as u8; 700])]));
+    let _stuck = Snapshot::of_open(&mut rig.store, "unread".into());
+    let files = rig.sizes(".spill").len();
+    rig.commit([Change::Clear { queue: 1 }]);
+    rig.store.health();
+    rig.compact();
+    assert!(files > 1 && rig.sizes(".spill").len() == files);
+
+    rig.disk.set_capacity(rig.disk.usage().held + 50_000);
+    assert!(rig.store.health().writable);
+    rig.compact();
+    assert_eq!(rig.sizes(".spill"), [0; 0]);
 }
 
 #[test]

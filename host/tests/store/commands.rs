@@ -104,8 +104,28 @@ fn purge_empties_one_queue() {
     let folder = copy();
     let purge = |queue: &str| output(&folder, Command::Purge { queue: queue.into() });
     assert_eq!(purge("$share/work/site/#"), "Deleted 22 messages.\n");
-    assert_eq!(purge("away"), "Deleted 3 messages.\nKept 1 whose QoS 2 delivery has begun.\n");
+    assert_eq!(purge("away"), "Deleted 3 messages.\nKept 1 whose delivery has begun.\n");
     assert_eq!(["away", "up", "queue:3"].map(|queue| export(&folder, queue).len()), [1, 21, 0]);
+}
+
+#[test]
+fn purge_forgets_the_retries_of_its_messages_alone() {
+    let (folder, mut changes) = (copy(), ChangeWriter::default());
+    for queue in [3, 9] {
+        Record::Retry { queue, arrival: 1, attempts: 3, due: Default::default() }.put(&mut changes);
+    }
+    let mut store = open(&folder);
+    store.apply(batch(1, changes.finish()), SystemTime::now());
+    store.close().unwrap();
+    output(&folder, Command::Purge { queue: "queue:3".into() });
+    let mut queues = Vec::new();
+    let note = |key: &[u8], value: &[u8]| {
+        if let Ok(Record::Retry { queue, .. }) = Record::decode(key, value) {
+            queues.push(queue);
+        }
+    };
+    open(&folder).records(note).unwrap();
+    assert_eq!(queues, [9]);
 }
 
 fn open(folder: &TempDir) -> Store {

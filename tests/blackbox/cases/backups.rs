@@ -42,7 +42,7 @@ fn a_backup_under_load_has_all_that_was_acknowledged_and_no_gap(program: Program
         }
         is_done.store(true, SeqCst);
     });
-    hub.wait_for_log("third has been handed all its files");
+    hub.wait_for_log("third has read all the store's files");
     assert_fails(&hub, "store backup first", "first already holds a store");
     assert_fails(&hub, "store backup store", "store already holds a store");
     assert_fails(&hub, "store backup missing/copy", "cannot write the backup in missing/copy");

@@ -113,7 +113,7 @@ impl Server {
         job.send(Frame::Manifest(manifest))?;
         let sent = snapshot.read(|name, piece| Ok(job.send(Frame::Piece(name, piece))?));
         match &sent {
-            Ok(()) => log(Level::Notice, "has been handed all its files".into()),
+            Ok(()) => log(Level::Notice, "has read all the store's files".into()),
             Err(cause) => log(Level::Warning, format!("is broken off: {cause}")),
         }
         Ok(sent?)

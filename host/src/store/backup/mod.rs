@@ -5,9 +5,9 @@
 
 mod snapshot;
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
 use hikyaku_core::log::Escaped;
@@ -36,7 +36,7 @@ impl Backup {
     /// Begins a backup in a folder that is new or empty.
     pub fn begin(folder: &Path) -> Result<Self, Error> {
         let cannot = |cause| cannot_write(folder, cause);
-        let is_new = match fs::create_dir(folder) {
+        let is_new = match DirBuilder::new().mode(0o700).create(folder) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => false,
             made => made.map(|()| true).map_err(cannot)?,
         };

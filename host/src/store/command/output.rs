@@ -68,7 +68,7 @@ pub fn unknown_queue(name: &str, is_ambiguous: bool) -> String {
 pub fn write_purged(out: &mut impl Write, deleted: u64, kept: u64) -> io::Result<()> {
     writeln!(out, "Deleted {deleted} messages.")?;
     if kept > 0 {
-        writeln!(out, "Kept {kept} whose QoS 2 delivery has begun.")?;
+        writeln!(out, "Kept {kept} whose delivery has begun.")?;
     }
     Ok(())
 }
