@@ -4,19 +4,19 @@
 //! Run it with `cargo bench -p hikyaku-blackbox --bench administration`. `HIKYAKU` names another binary to measure,
 //! and `COUNT` another number of messages.
 
-#[allow(dead_code, reason = "this benchmark has no parts to choose from")]
+#[allow(dead_code, reason = "this benchmark needs only some of it")]
 mod measure;
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{fs, thread};
 
 use hikyaku_blackbox::{Broker, Signal};
 use rumqttc::{Publish, QoS};
 
-use self::measure::{field, peak_megabytes, program, publish, timed};
+use self::measure::{field, peak_megabytes, program, publish};
 
 fn main() {
     let count = std::env::var("COUNT").map_or(1_000_000, |count| count.parse().unwrap());
@@ -48,7 +48,7 @@ fn main() {
     assert_eq!(spare.ask("dead purge").replace(',', ""), format!("Deleted {count} dead letters.\n"));
 }
 
-/// Runs a command beside a client that pings every millisecond. Gives the number of lines it printed, and the last.
+/// Runs a command beside a client that keeps pinging. Gives the number of lines it printed, and the last.
 fn measure(hub: &mut Broker, words: &str) -> (usize, String) {
     // This resets the peak of resident memory.
     fs::write(format!("/proc/{}/clear_refs", hub.process().id()), "5").unwrap();
@@ -56,14 +56,7 @@ fn measure(hub: &mut Broker, words: &str) -> (usize, String) {
     let (mut bystander, is_done, began) =
         (hub.client("bystander").connect(), AtomicBool::new(false), Instant::now());
     let (printed, longest) = thread::scope(|scope| {
-        let pinging = scope.spawn(|| {
-            let mut longest = Duration::ZERO;
-            while !is_done.load(Ordering::Relaxed) {
-                longest = longest.max(timed(|| bystander.ping()));
-                thread::sleep(Duration::from_millis(1));
-            }
-            longest
-        });
+        let pinging = scope.spawn(|| bystander.longest_ping_until(&is_done));
         let mut command =
             hub.subcommand(words).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(command.stdout.take().unwrap()).lines();

@@ -188,14 +188,7 @@ impl Run {
         thread::sleep(Duration::from_secs(2));
         let before = disk(&mut self.broker);
         let (time, ping) = thread::scope(|scope| {
-            let pings = scope.spawn(|| {
-                let mut longest = Duration::ZERO;
-                while !is_done.load(Ordering::Relaxed) {
-                    longest = longest.max(timed(|| bystander.ping()));
-                    thread::sleep(Duration::from_millis(2));
-                }
-                longest
-            });
+            let pings = scope.spawn(|| bystander.longest_ping_until(&is_done));
             let time = catch_unwind(AssertUnwindSafe(|| timed(|| job(&self.broker))));
             // The store may go on writing.
             thread::sleep(Duration::from_secs(3));

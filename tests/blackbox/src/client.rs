@@ -1,6 +1,9 @@
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 
@@ -249,6 +252,18 @@ impl Client {
     #[track_caller]
     pub fn ping(&mut self) {
         self.exchange(Outgoing::PingReq, Incoming::PingResp);
+    }
+
+    /// Pings every 2 ms until `is_done` is set, and gives the longest round trip.
+    pub fn longest_ping_until(&mut self, is_done: &AtomicBool) -> Duration {
+        let mut longest = Duration::ZERO;
+        while !is_done.load(Ordering::Relaxed) {
+            let began = Instant::now();
+            self.ping();
+            longest = longest.max(began.elapsed());
+            thread::sleep(Duration::from_millis(2));
+        }
+        longest
     }
 
     /// Sends DISCONNECT, and waits for the broker to hang up.
