@@ -47,7 +47,7 @@ impl Bridge {
         if !self.lanes.is_active() {
             return whole;
         }
-        let queues = self.queues(session).filter(|it| it.1 == Some(lane)).map(|(.., queue)| queue);
+        let queues = self.queues(session).filter(|it| it.lane == Some(lane)).map(|it| it.queue);
         let parked = self.parking.iter().filter(|(_, topic)| topic.lane() == lane);
         let held = queues.chain(parked.map(|(_, topic)| topic.queue())).map(Queue::total).sum();
         let max_bytes = lanes::named(config, lane).and_then(|named| named.max_queued_bytes);
@@ -182,7 +182,7 @@ impl Forwarder<'_> {
             let stale = self
                 .bridge
                 .queues(self.session)
-                .find_map(|(owner, .., queue)| Some((owner, self.staleness(owner, queue.front()?)?)));
+                .find_map(|it| Some((it.owner, self.staleness(it.owner, it.queue.front()?)?)));
             let Some((owner, cause)) = stale else { return self.load_tails() };
             self.drop_front(owner, cause);
         }
@@ -261,8 +261,9 @@ impl Forwarder<'_> {
     /// `bridge_queue_full drop_oldest`. Returns false if the oldest message is in flight, or has to be loaded first.
     fn drop_oldest(&mut self, lane: usize) -> bool {
         self.found_full(self.own(), 0);
-        let waiting = self.bridge.queues(self.session).filter(|it| it.1 == Some(lane) && !it.3.is_drained());
-        let front = waiting.map(|(owner, .., queue)| (queue.front().map(Entry::arrival), owner)).min();
+        let waiting =
+            self.bridge.queues(self.session).filter(|it| it.lane == Some(lane) && !it.queue.is_drained());
+        let front = waiting.map(|it| (it.queue.front().map(Entry::arrival), it.owner)).min();
         match self.oldest_parked(lane, |topic| !topic.queue().is_drained()) {
             Some((id, topic))
                 if front.and_then(|(front, _)| front).is_none_or(|front| topic.oldest() <= front) =>

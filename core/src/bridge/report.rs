@@ -52,7 +52,7 @@ impl Bridge {
         let fronts = self.lanes.queues().filter_map(|lane| lane.queue.front()).map(Entry::arrival);
         let oldest = session.oldest().into_iter().chain(self.parking.oldest(|_| true)).chain(fronts).min();
         let waiting =
-            self.queues(session).map(|(owner, ..)| connections.wait_list().publishers(Need::Queue(owner)));
+            self.queues(session).map(|it| connections.wait_list().publishers(Need::Queue(it.owner)));
         BridgeStatus {
             name: self.config.name.clone(),
             state: match (self.dialler.phase, self.login) {
@@ -110,7 +110,7 @@ impl Bridge {
     fn lane_status(&self, cx: &Context, session: &Session, lane: usize) -> LaneStatus {
         let (config, state) = (self.config.lanes(), self.lanes.state(lane));
         let fronts =
-            self.queues(session).filter(|it| it.1 == Some(lane)).filter_map(|(.., queue)| queue.front());
+            self.queues(session).filter(|it| it.lane == Some(lane)).filter_map(|it| it.queue.front());
         let sent =
             session.in_flight().iter().filter(|it| self.lane_of_queue(it.owner(self.session)) == Some(lane));
         let parked = self.parking.oldest(|topic| topic.lane() == lane);

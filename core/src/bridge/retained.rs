@@ -129,9 +129,9 @@ impl Forwarder<'_> {
     /// Whether a message may still be in the queue, or in one of its lane's.
     fn may_be_queued(&self, message: &Message<'_>) -> bool {
         let (lane, own) = (self.bridge.lane_of(Some(message.topic)), self.session.oldest_owed());
-        self.bridge.queues(self.session).filter(|it| it.1 == Some(lane)).any(|(owner, .., queue)| {
-            let oldest = if owner == self.own() { own } else { queue.front().map(Entry::arrival) };
-            oldest.map_or(queue.has_tail(), |oldest| oldest <= message.arrival)
+        self.bridge.queues(self.session).filter(|it| it.lane == Some(lane)).any(|it| {
+            let oldest = if it.owner == self.own() { own } else { it.queue.front().map(Entry::arrival) };
+            oldest.map_or(it.queue.has_tail(), |oldest| oldest <= message.arrival)
         })
     }
 

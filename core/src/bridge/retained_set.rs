@@ -96,8 +96,7 @@ impl Forwarder<'_> {
 
     /// Puts a value that a replay has found into its lane, unless it is there. Returns false if there is no room now.
     pub fn queue_replayed(&mut self, value: &Message<'_>) -> bool {
-        self.bridge.queues(self.session).any(|(.., queue)| queue.holds(value.arrival))
-            || self.queue_retained(value)
+        self.bridge.queues(self.session).any(|it| it.queue.holds(value.arrival)) || self.queue_retained(value)
     }
 
     pub fn replays_finished(&mut self) {

@@ -41,7 +41,7 @@ pub(super) struct Connections {
     writable: VecDeque<Token>,
     /// How many of those belong to the current round, in which each connection with output is written to once.
     writes_left: usize,
-    /// The connections that were read in this turn. Their replies do not wait for the round.
+    /// The connections that were read in this turn. Their replies do not wait for a round that takes several turns.
     just_read: Vec<Token>,
     /// Connections whose peers have gone, with the error if there was one. The core has yet to be told.
     hung_up: VecDeque<(ConnectionId, Option<String>)>,

@@ -13,6 +13,15 @@ use crate::queue::{Entry, Queue, Settlement};
 use crate::session::Session;
 use crate::status::Loss;
 
+/// One of the queues that a bridge sends from in order.
+pub(in crate::bridge) struct QueueOfLane<'a> {
+    pub owner: Owner,
+    /// `None` if its lane is no longer configured.
+    pub lane: Option<usize>,
+    pub policy: BacklogPolicy,
+    pub queue: &'a Queue,
+}
+
 impl Bridge {
     /// The queue that a new message on this topic joins.
     #[inline]
@@ -63,15 +72,19 @@ impl Bridge {
         }
     }
 
-    /// The session's queue and those of the lanes, each with its lane and policy.
+    /// The session's queue and those of the lanes.
     pub(in crate::bridge) fn queues<'a>(
         &'a self,
         session: &'a Session,
-    ) -> impl Iterator<Item = (Owner, Option<usize>, BacklogPolicy, &'a Queue)> {
-        let own = (Owner::Session(self.session), Some(OWN), BacklogPolicy::OldestFirst, session.queue());
-        [own]
-            .into_iter()
-            .chain(self.lanes.queues().map(|it| (it.owner(self.session), it.lane, it.policy, &it.queue)))
+    ) -> impl Iterator<Item = QueueOfLane<'a>> {
+        let (owner, policy) = (Owner::Session(self.session), BacklogPolicy::OldestFirst);
+        let others = self.lanes.queues().map(|it| QueueOfLane {
+            owner: it.owner(self.session),
+            lane: it.lane,
+            policy: it.policy,
+            queue: &it.queue,
+        });
+        [QueueOfLane { owner, lane: Some(OWN), policy, queue: session.queue() }].into_iter().chain(others)
     }
 
     pub fn keeps_latest_only(&self, owner: Owner) -> bool {
@@ -107,23 +120,24 @@ impl Forwarder<'_> {
     /// The lane with the highest priority that can send now. Among equals, it is the one that has waited longest.
     fn best_lane(&self) -> Option<(i32, Owner, Option<u64>)> {
         let (bridge, lanes) = (&*self.bridge, &self.bridge.lanes);
-        let candidates = bridge.queues(self.session).filter_map(|(owner, _, policy, queue)| {
-            let entry = bridge.next_in(policy, queue)?;
-            let lane = bridge.lane_of_entry(owner, entry);
-            let (priority, last_turn) =
-                (settings(bridge.config.lanes(), lane).priority, lanes.state(lane).last_turn);
-            let next = if lanes.changed_at.is_some()
-                && lanes.layouts.has_moved(entry.message.topic())
-                && let Ok(oldest) = self.oldest_queue()
-            {
-                // Its topic may have older messages in any other queue, so the oldest of all goes in its turn.
-                (oldest?, None)
-            } else {
-                let position = (policy == BacklogPolicy::LatestOnly).then_some(entry.position());
-                lanes.allows(lane, self.cx.now).then_some((owner, position))?
-            };
-            Some(((priority, Reverse(last_turn), policy == BacklogPolicy::LiveFirst), next))
-        });
+        let candidates =
+            bridge.queues(self.session).filter_map(|QueueOfLane { owner, policy, queue, .. }| {
+                let entry = bridge.next_in(policy, queue)?;
+                let lane = bridge.lane_of_entry(owner, entry);
+                let (priority, last_turn) =
+                    (settings(bridge.config.lanes(), lane).priority, lanes.state(lane).last_turn);
+                let next = if lanes.changed_at.is_some()
+                    && lanes.layouts.has_moved(entry.message.topic())
+                    && let Ok(oldest) = self.oldest_queue()
+                {
+                    // Its topic may have older messages in any other queue, so the oldest of all goes in its turn.
+                    (oldest?, None)
+                } else {
+                    let position = (policy == BacklogPolicy::LatestOnly).then_some(entry.position());
+                    lanes.allows(lane, self.cx.now).then_some((owner, position))?
+                };
+                Some(((priority, Reverse(last_turn), policy == BacklogPolicy::LiveFirst), next))
+            });
         let ((priority, ..), (owner, position)) = candidates.max_by_key(|(rank, _)| *rank)?;
         Some((priority, owner, position))
     }
@@ -131,7 +145,7 @@ impl Forwarder<'_> {
     /// The queue with the oldest message from before the lanes changed. `None` if that cannot go yet, or is not known.
     fn oldest_queue(&self) -> Result<Option<Owner>, AllSent> {
         let mut oldest: Option<(Arrival, Owner, &Entry)> = None;
-        for (owner, .., queue) in self.bridge.queues(self.session) {
+        for QueueOfLane { owner, queue, .. } in self.bridge.queues(self.session) {
             let Some(entry) = queue.front() else {
                 if queue.has_tail() { return Ok(None) } else { continue }
             };
