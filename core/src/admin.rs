@@ -21,7 +21,7 @@ pub const DEAD_LETTERS: &str = "$share/dead/$dead/#";
 /// Something that an operator asks for.
 ///
 /// A `queue` is a client identifier, a bridge's name, `$share/NAME/FILTER` or `queue:NUMBER`. A `source` is a
-/// [`DeadLetter::source`](crate::DeadLetter::source), or a bridge's bare name; `None` stands for all.
+/// [`DeadLetter::source`](crate::DeadLetter::source), or the name of a bridge that no group has too; `None` stands for all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are described above")]
 pub enum Command {

@@ -11,6 +11,9 @@ use crate::codec::{Properties, QoS};
 use crate::store::DeliveryOptions;
 use crate::{Message, topic};
 
+/// The source of messages whose owner's record the store has lost.
+pub(crate) const LOST: &[u8] = b"$lost";
+
 /// What a dead letter says of its message. The time at which that was given up is the dead letter's arrival.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DeadLetter<'a> {
@@ -57,11 +60,6 @@ impl<'a> DeadLetter<'a> {
             }
         }
         None
-    }
-
-    /// Whether this is its source, or the name of the bridge that is.
-    pub fn is_from(&self, name: &str) -> bool {
-        self.source == name || self.source == Self::source_of_bridge(name)
     }
 
     /// A bridge's name must make one level of a topic.

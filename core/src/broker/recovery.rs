@@ -8,6 +8,7 @@ use core::mem::take;
 use super::Broker;
 use crate::codec::QoS;
 use crate::context::{Context, HAS_ADMIN};
+use crate::dead_letter::LOST;
 use crate::ids::{GroupId, Owner, SessionId};
 use crate::journal::Commit;
 use crate::message::SharedMessage;
@@ -17,9 +18,6 @@ use crate::store::{Change, Corrupt, Health, QueueSummary, Record};
 use crate::subscriptions::Subscription;
 use crate::topic::{self, Filter};
 use crate::{Arrival, Config, Instant, Message};
-
-/// The ShareName under which messages whose owner's record was lost become dead letters.
-const LOST: &[u8] = b"$lost";
 
 /// Makes a [`Broker`] that has a store. Hand it everything in the store, in any order, and then
 /// [`finish`](Self::finish).
@@ -363,6 +361,7 @@ impl Recovery {
             cx.journal.delete(record);
             return;
         };
+        group.into_iter().for_each(|group| self.broker.groups[group].note_worker(id));
         let (cx, session) = (&mut self.broker.cx, &mut self.broker.sessions[id]);
         let delivery =
             Delivery { group, is_stored: true, ..Delivery::new(entry, options, packet_id, cx.now) };

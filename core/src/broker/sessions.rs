@@ -21,6 +21,9 @@ impl Broker {
         let mut returned = self.sessions.go_offline(&mut self.cx, id, keeps_qos0);
         self.sessions[id].groups().into_iter().for_each(|group| self.dispatcher(group).member_went(id));
 
+        for group in self.sessions[id].in_flight().iter().filter_map(|delivery| delivery.group) {
+            self.groups[group].job_went_offline(&mut self.cx);
+        }
         while let Some(&(group, _)) = returned.first() {
             let entries: Vec<_> =
                 returned.extract_if(.., |(its, _)| *its == group).map(|(_, entry)| entry).collect();

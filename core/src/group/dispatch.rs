@@ -51,7 +51,7 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
             self.dispatch();
             self.drop_oldest();
             if self.group.retries.len() > 0 {
-                self.group.end_stale_retries(self.cx);
+                self.end_stale_retries();
             }
         }
         self.load_tail();
@@ -84,7 +84,7 @@ impl<P: SendPolicy> Dispatcher<'_, P> {
         // What is waiting may be waiting for the next job, if that holds a key.
         let may_go =
             |next: &Entry| group.set_aside.waiting_bytes() <= budget.head_size() || group.has_taken_key(next);
-        group.queue.next().filter(|next| !group.retries.end_before(next) && may_go(next))?;
+        group.queue.next().filter(|next| !group.retries.holds_up(next) && may_go(next))?;
         group.queue.pop(budget)
     }
 

@@ -39,21 +39,15 @@ impl<P> Dispatcher<'_, P> {
     /// The keys of this group that a connected session has in flight.
     fn keys_in_flight(&self, holder: SessionId) -> impl Iterator<Item = u64> {
         let session = self.sessions.get(holder).filter(|session| session.connection().is_some());
-        let deliveries = session.into_iter().flat_map(|session| session.in_flight().iter());
-        deliveries
-            .filter(|it| it.group == Some(self.group.id))
-            .map(|it| self.group.key(&it.entry.message.get()))
+        session
+            .into_iter()
+            .flat_map(|it| it.jobs_of(self.group.id))
+            .map(|job| self.group.key(&job.message.get()))
     }
 
     /// Notes who holds which key, as the members are about to change.
     pub(super) fn begin_handovers(&mut self) {
-        let (group, mut seen) = (&*self.group, FewKeys::default());
-        // One that has left the group may still be working on its last messages.
-        let candidates =
-            group.online.iter().copied().chain(group.newcomers.keys()).chain(group.handovers.holders.keys());
-        let holders = candidates
-            .take_while(|_| group.is_sticky() && group.has_entries_out())
-            .filter(|it| seen.insert(*it));
+        let holders = self.group.workers().take_while(|_| self.group.is_sticky());
         let keys: Vec<_> =
             holders.flat_map(|holder| self.keys_in_flight(holder).map(move |key| (key, holder))).collect();
         let handovers = &mut self.group.handovers;

@@ -18,6 +18,7 @@ impl<P> Dispatcher<'_, P> {
         }
         self.cx.budget.charge(MEMBER_COST);
         self.group.members.insert(member, Member { subscription, delivered: 0 });
+        self.group.former_members.remove(member);
         self.sessions[member].join(self.cx, self.group.id);
         if self.sessions[member].is_durable() {
             self.make_durable();
@@ -34,6 +35,12 @@ impl<P> Dispatcher<'_, P> {
         self.group.members.shrink_to(2 * self.group.members.len());
         self.cx.budget.release(MEMBER_COST);
         self.sessions[member].leave(self.group.id);
+        let group = &mut *self.group;
+        for id in take(&mut group.former_members).keys().chain([member]) {
+            if self.sessions.get(id).is_some_and(|it| it.jobs_of(group.id).next().is_some()) {
+                group.note_worker(id);
+            }
+        }
     }
 
     pub fn member_came(&mut self, member: SessionId) {
@@ -46,17 +53,16 @@ impl<P> Dispatcher<'_, P> {
         self.offer_again();
     }
 
-    /// Puts any new members to work, and offers all that was set aside again. If that is a lot the group then rests, so
-    /// that neither retries nor a client that comes and goes in a loop can take all the broker's time.
+    /// Puts any new members to work and offers all that was set aside again, once the group has rested. So neither
+    /// retries nor a client that comes and goes in a loop can take all the broker's time.
     fn offer_again(&mut self) {
         let (group, now) = (&mut *self.group, self.cx.now);
         if now < group.rests_until {
             return group.reconsider_at(self.cx, now);
+        } else if group.queue.is_loading_before(group.read_until) && !group.ready.is_empty() {
+            // If it began again each time, a slow store would never get to the jobs behind those that must wait.
+            return group.reconsider_at(self.cx, now + Duration::from_millis(50));
         }
-        let (skipped, in_memory) =
-            (group.queue.skipped(), group.set_aside.unclaimed_len() + group.set_aside.waiting_bytes() / 256);
-        let steps = in_memory as u64 + skipped.len + skipped.bytes / 4096;
-        group.rests_until = now + Duration::from_millis(steps / 100).min(Duration::from_secs(10));
         if group.newcomers.len() > 0 {
             self.begin_handovers();
         }
@@ -78,9 +84,7 @@ impl<P> Dispatcher<'_, P> {
             from_fn(|| group.set_aside.pop_waiting(&mut self.cx.budget, Awaited::Member(member))).collect();
         group.queue.restore(self.cx, waiting);
         group.wake(self.cx);
-        // A QoS 2 job stays with a member that is offline, and so does its sticky key.
-        group.must_reconsider |= group.is_sticky()
-            && self.sessions[member].in_flight().iter().any(|it| it.group == Some(group.id));
+
         self.update_ring(member);
     }
 
@@ -91,14 +95,19 @@ impl<P> Dispatcher<'_, P> {
 
     /// Puts all that was set aside back in the queue, as who can take what has changed.
     pub fn reconsider(&mut self) {
-        let (id, group) = (Some(self.group.id), &mut *self.group);
+        let (group, now) = (&mut *self.group, self.cx.now);
+        let (skipped, set_aside) = (group.queue.skipped(), &group.set_aside);
+        let steps = (set_aside.unclaimed_len() + set_aside.waiting_bytes() / 256) as u64
+            + skipped.len
+            + skipped.bytes / 4096;
+        if now >= group.rests_until {
+            group.rests_until = now + Duration::from_millis(steps / 100).min(Duration::from_secs(10));
+        }
         let entries = group.set_aside.take_all(&mut self.cx.budget);
         group.queue.restore(self.cx, entries);
         if group.queue.needs_rewind() {
-            // Only an online session can have a message in flight that is still in the store's copy of the queue.
-            let online = self.connections.sessions().map(|session| &self.sessions[session]);
-            let in_flight = online.flat_map(|session| session.in_flight().iter()).filter(|it| it.group == id);
-            group.queue.rewind(&mut self.cx.budget, in_flight.map(|it| &it.entry));
+            let in_flight = group.jobs_in_flight(self.sessions).map(|(_, job)| job.position()).collect();
+            group.read_until = group.read_until.max(group.queue.rewind(&mut self.cx.budget, in_flight));
         }
         group.retries.reconsider();
         group.must_reconsider = false;
@@ -111,7 +120,12 @@ impl<P> Dispatcher<'_, P> {
         if self.group.is_declared {
             self.make_durable();
         }
-        self.group.online.clone().into_iter().for_each(|member| self.update_ring(member));
+        self.begin_handovers();
+        for member in self.group.online.clone() {
+            self.update_ring(member);
+            // Its window may be wider now.
+            self.sessions[member].wake(self.cx);
+        }
         self.reconsider();
     }
 
@@ -135,8 +149,10 @@ impl<P> Dispatcher<'_, P> {
         self.cx.journal.put(self.group.record());
         self.group.retries.store_all(self.cx, &self.group.queue);
         let (group, journal) = (&*self.group, &mut self.cx.journal);
-        for session in self.connections.sessions().take_while(|_| group.has_entries_out()) {
-            for delivery in self.sessions[session].deliveries_mut().filter(|it| it.group == Some(group.id)) {
+        for id in group.workers() {
+            let deliveries =
+                self.sessions.get_mut(id).into_iter().flat_map(|session| session.deliveries_mut());
+            for delivery in deliveries.filter(|it| it.group == Some(group.id)) {
                 match delivery.options.qos {
                     // No other member may get it after a crash [MQTT-4.8.2-5].
                     QoS::ExactlyOnce => delivery.entry.unstore(journal, group.queue.id()),

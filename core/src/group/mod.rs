@@ -69,11 +69,15 @@ pub(crate) struct Group {
     must_reconsider: bool,
     /// Doing that takes time if much is set aside. So for retries and new members it is not done again before this.
     rests_until: Instant,
+    /// The position up to which the queue has been read before. What is before it is being read again.
+    read_until: u64,
     alarm: Alarm,
     retries: Retries,
     held_keys: HeldKeys,
 
     members: HashMap<SessionId, Member, FixedState>,
+    /// Sessions that have left, and may still have jobs in flight.
+    former_members: FewKeys<SessionId>,
     online: BTreeSet<SessionId>,
     /// Members that have connected, and become online once the group has rested.
     newcomers: FewKeys<SessionId>,
@@ -133,9 +137,18 @@ impl Group {
         self.queue.total() != self.queue.waiting()
     }
 
-    pub fn has_entries_in_flight(&self) -> bool {
-        let Self { queue, set_aside, .. } = self;
-        queue.total().bytes > queue.waiting().bytes + queue.skipped().bytes + set_aside.bytes() as u64
+    /// Its jobs that are in flight, each with the session that has it.
+    pub fn jobs_in_flight<'a>(
+        &'a self,
+        sessions: &'a Sessions,
+    ) -> impl Iterator<Item = (&'a Session, &'a Entry)> {
+        let sessions = self.workers().filter_map(|id| sessions.get(id));
+        sessions.flat_map(|session| session.jobs_of(self.id).map(move |job| (session, job)))
+    }
+
+    /// The sessions that may have its jobs in flight.
+    fn workers(&self) -> impl Iterator<Item = SessionId> {
+        self.members.keys().copied().chain(self.former_members.keys()).take_while(|_| self.has_entries_out())
     }
 
     /// The entries that have left its queue, are in memory and are not in flight.
@@ -180,6 +193,20 @@ impl Group {
             && !self.retries.is_full()
     }
 
+    /// A QoS 2 job stays with a session that has gone offline, and so does its sticky key.
+    pub fn job_went_offline(&mut self, cx: &mut Context) {
+        if self.is_sticky() {
+            self.reconsider_soon(cx);
+        }
+    }
+
+    /// Notes that a session has one of its jobs in flight, whether it is a member or not.
+    pub fn note_worker(&mut self, id: SessionId) {
+        if !self.members.contains_key(&id) {
+            self.former_members.insert(id);
+        }
+    }
+
     /// A member can now take messages that it could not take before.
     pub fn reconsider_soon(&mut self, cx: &mut Context) {
         self.must_reconsider = true;
@@ -196,6 +223,12 @@ impl Group {
         if let Settlement::DeadLetter(reason) = settlement {
             self.publish_dead_letter(cx, &entry, reason, None);
         }
+        self.remove(cx, entry, settlement);
+    }
+
+    /// Settles an entry whose dead letter, if it needs one, has been made.
+    #[inline]
+    fn remove(&mut self, cx: &mut Context, entry: Entry, settlement: Settlement) {
         if self.retries.len() > 0 {
             self.end_retry(cx, entry.arrival().bits());
         }
@@ -209,7 +242,7 @@ impl Group {
     /// Makes a dead letter of a job that this worker had last.
     pub fn give_up(&mut self, cx: &mut Context, entry: Entry, reason: DeadLetterReason, worker: &Session) {
         self.publish_dead_letter(cx, &entry, reason, Some(valid_text(worker.identity().client_id())));
-        self.settle(cx, entry, Settlement::Delivered);
+        self.remove(cx, entry, Settlement::DeadLetter(reason));
     }
 
     #[cold]

@@ -4,7 +4,6 @@
 //! as it is settled. While it waits for a retry, or for a member that is offline, the key is *suspended*: its later
 //! jobs are left in the store, where they hold up no other key.
 
-use alloc::vec::Vec;
 use core::iter::from_fn;
 
 use foldhash::fast::FixedState;
@@ -69,17 +68,22 @@ impl Group {
     /// Returns the job if it may be handed out now, and otherwise sets it aside.
     pub(super) fn hold_back(&mut self, cx: &mut Context, entry: Entry) -> Option<Entry> {
         let (key, due) = (self.key(&entry.message.get()), self.retries.due(&entry));
+        // With nothing `awaited`, it stays aside until the group's timer has all such jobs offered again.
         let awaited = match (self.held_keys.0.get(&key), due) {
+            // An earlier job has its key.
             (Some(holder), _) if holder.job != entry.arrival() => {
                 (!holder.is_suspended).then_some(Awaited::Key(key))
             }
+            // Only retries are handed out for now.
             (_, None) if self.retries.is_full() => None,
+            // It is the next of its key, and goes unless its retry is not due yet.
             (holder, _) => {
                 if self.needs_key(&entry) && (holder.is_none() || due.is_some()) {
                     self.held_keys.hold(cx, key, entry.arrival(), due.is_some());
                 }
                 let Some(due) = due.filter(|due| *due > cx.now) else { return Some(entry) };
                 self.reconsider_at(cx, due);
+                self.retries.check_memory(cx, self.set_aside.bytes() + entry.message.len());
                 None
             }
         };
@@ -120,23 +124,14 @@ impl<P> Dispatcher<'_, P> {
     /// Frees the keys of all jobs but those in flight. The others take theirs again as they come to the front.
     pub(super) fn hold_keys_in_flight(&mut self) {
         let group = &mut *self.group;
-        self.cx.budget.release(core::mem::take(&mut group.held_keys).bytes());
-        if !group.is_sticky() || !group.has_entries_out() {
-            return;
-        }
-        // One that has left the group may still be working on its last jobs.
-        let may_hold = group.settings.retry_refused || group.retries.len() > 0;
-        let online = self.connections.sessions().take_while(|_| may_hold);
-        let offline = group.members.keys().copied().filter(|&id| self.sessions[id].connection().is_none());
-        for id in online.chain(offline).collect::<Vec<_>>() {
-            let is_offline = self.sessions[id].connection().is_none();
-            for job in self.sessions[id].in_flight().iter().filter(|it| it.group == Some(group.id)) {
-                let is_suspended = is_offline || group.retries.due(&job.entry).is_some();
-                if is_suspended || group.needs_key(&job.entry) {
-                    let key = group.key(&job.entry.message.get());
-                    group.held_keys.hold(self.cx, key, job.entry.arrival(), is_suspended);
-                }
+
+        let mut held = HeldKeys::default();
+        for (worker, job) in group.jobs_in_flight(self.sessions).take_while(|_| group.is_sticky()) {
+            let is_suspended = worker.connection().is_none() || group.retries.due(job).is_some();
+            if is_suspended || group.needs_key(job) {
+                held.hold(self.cx, group.key(&job.message.get()), job.arrival(), is_suspended);
             }
         }
+        self.cx.budget.release(core::mem::replace(&mut group.held_keys, held).bytes());
     }
 }

@@ -67,7 +67,7 @@ impl Retries {
 
     /// Whether neither this job nor any behind it can be handed out, because too many wait.
     #[inline]
-    pub fn end_before(&self, entry: &Entry) -> bool {
+    pub fn holds_up(&self, entry: &Entry) -> bool {
         self.is_full && entry.arrival() > self.newest
     }
 
@@ -90,6 +90,12 @@ impl Retries {
             self.by_arrival = HashMap::default();
         }
         self.is_full && self.len() < MOST_WAITING
+    }
+
+    /// A job that was sent at QoS 2 is stored as a record of its own, and has to wait in memory. So `in_memory` bytes
+    /// of waiting jobs can be too many as well. Without a store, the group's limit sees to that.
+    pub fn check_memory(&mut self, cx: &Context, in_memory: usize) {
+        self.is_full |= cx.journal.has_store() && in_memory > cx.budget.limit() / 8;
     }
 
     /// The jobs that were held back are about to be offered again.
@@ -116,15 +122,9 @@ impl Group {
         }
     }
 
-    /// Forgets all retries once the queue is past them. Their jobs have been purged, or lost by the store.
-    #[cold]
-    pub(super) fn end_stale_retries(&mut self, cx: &mut Context) {
-        let is_past =
-            self.queue.next().map_or(self.queue.is_drained(), |it| it.arrival() > self.retries.newest);
-        if is_past && !self.has_entries_out() {
-            let stale: Vec<_> = self.retries.by_arrival.keys().copied().collect();
-            stale.into_iter().for_each(|arrival| self.end_retry(cx, arrival));
-        }
+    pub(super) fn end_retries_but(&mut self, cx: &mut Context, kept: &[u64]) {
+        let ended: Vec<_> = self.retries.by_arrival.keys().copied().filter(|it| !kept.contains(it)).collect();
+        ended.into_iter().for_each(|arrival| self.end_retry(cx, arrival));
     }
 
     /// Counts a failed attempt. Returns false if it was the last.
@@ -150,6 +150,20 @@ impl Group {
 }
 
 impl<P> Dispatcher<'_, P> {
+    /// Forgets the retries that the queue is past and that are not in flight. Their jobs have been purged, or lost by
+    /// the store.
+    #[cold]
+    pub(super) fn end_stale_retries(&mut self) {
+        let Group { queue, set_aside, retries, .. } = &*self.group;
+        let is_past = queue.next().map_or(queue.is_drained(), |next| next.arrival() > retries.newest);
+        let in_flight = queue.total().len - queue.waiting().len;
+        if is_past && set_aside.bytes() == 0 && !queue.has_skipped() && retries.len() as u64 > in_flight {
+            let kept: Vec<_> =
+                self.group.jobs_in_flight(self.sessions).map(|(_, job)| job.arrival().bits()).collect();
+            self.group.end_retries_but(self.cx, &kept);
+        }
+    }
+
     /// Takes back what a member had not acknowledged when its connection ended. Only the oldest job counts as a failed
     /// attempt, so that one which crashes workers does not take its neighbours with it.
     pub fn take_back(&mut self, member: SessionId, mut entries: Vec<Entry>) {

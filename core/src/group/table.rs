@@ -12,6 +12,7 @@ use crate::collections::{Slab, table};
 use crate::config::WhenFull;
 use crate::connection::Connection;
 use crate::context::{Context, Timer};
+use crate::dead_letter::LOST;
 use crate::ids::{GroupId, Owner};
 use crate::log::Escaped;
 use crate::queue::Queue;
@@ -50,6 +51,10 @@ impl Groups {
         self.dead_letters.expect("every configuration has that group")
     }
 
+    pub fn has_share_name(&self, name: &str) -> bool {
+        self.iter().any(|(_, group)| *group.name == *name.as_bytes())
+    }
+
     /// The group that gave a letter up. If the letter names no filter, there must be just one that it can be.
     pub fn source_of(&self, cx: &Context, letter: &DeadLetter<'_>) -> Option<GroupId> {
         let name = letter.source.as_bytes();
@@ -58,7 +63,7 @@ impl Groups {
         }
         let could_be = |it: &Group| *it.name == *name && topic::matches(&it.pattern, letter.topic.as_bytes());
         let mut groups = self.by_filter.iter().copied().filter(|id| could_be(&self[*id]));
-        groups.next().filter(|_| groups.next().is_none())
+        groups.next().filter(|_| groups.next().is_none() && name != LOST)
     }
 
     /// The most memory that joining can take, beyond that of the filter.
@@ -84,6 +89,8 @@ impl Groups {
             set_aside: Default::default(),
             must_reconsider: false,
             rests_until: Instant::default(),
+            read_until: 0,
+            former_members: Default::default(),
             alarm: Default::default(),
             retries: Default::default(),
             held_keys: Default::default(),
@@ -164,7 +171,7 @@ impl Groups {
                 cx.journal.delete(group.record());
             }
             group.queue.clear(cx, Loss::SessionEnded);
-            group.end_stale_retries(cx);
+            group.end_retries_but(cx, &[]);
             cx.timers.cancel(&mut group.alarm, Timer::Group(id));
             cx.budget
                 .release(Group::cost_of(group.filter()) + group.handovers.bytes() + group.held_keys.bytes());

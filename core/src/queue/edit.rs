@@ -33,10 +33,18 @@ impl Queue {
         TailVersion(self.load_serial)
     }
 
-    /// Cancels the queue's own load, whose answer could hold items that a command takes. The owner must be woken.
+    /// Cancels the queue's own load, whose answer would come first and change the tail. The owner must be woken.
     pub fn cancel_load(&mut self) -> TailVersion {
-        self.forget_load();
+        if self.is_loading {
+            self.forget_load();
+        }
         self.tail_version()
+    }
+
+    /// Takes an item out of the tail. The answer to any other load may still hold it.
+    pub fn take_from_tail(&mut self, cx: &mut Context, item: Item) -> Option<Entry> {
+        self.forget_load();
+        self.take_item(cx, item)
     }
 
     /// The entries of the head at these positions.

@@ -114,6 +114,11 @@ impl Queue {
         CAN_STORE && !self.tail.positions.is_empty()
     }
 
+    /// Whether it is waiting for the store to answer with entries before this position.
+    pub fn is_loading_before(&self, position: u64) -> bool {
+        CAN_STORE && self.is_loading && self.tail.positions.start < position
+    }
+
     pub fn skipped(&self) -> Amount {
         self.skipped.amount
     }
@@ -535,7 +540,7 @@ impl Queue {
     }
 
     /// Makes an entry of an item of the tail, unless it is in memory already or is damaged.
-    pub fn take_item(&mut self, cx: &mut Context, item: Item) -> Option<Entry> {
+    fn take_item(&mut self, cx: &mut Context, item: Item) -> Option<Entry> {
         if self.is_in_memory(&item) {
             return None;
         }
@@ -567,8 +572,10 @@ impl Queue {
         None
     }
 
-    /// Moves the start of the tail back to the first skipped entry. `taken` are all the entries that are in flight.
-    pub fn rewind<'a>(&mut self, budget: &mut Budget, taken: impl Iterator<Item = &'a Entry>) {
+    /// Moves the start of the tail back to the first skipped entry, and returns where it was. `positions` are those of all
+    /// the entries that are in flight.
+    pub fn rewind(&mut self, budget: &mut Budget, mut positions: Vec<u64>) -> u64 {
+        let read_until = if self.has_tail() { self.tail.positions.start } else { self.next_position };
         self.head_bytes = 0;
         for entry in budget.take(&mut self.head) {
             if let Some(entry) = self.skip(budget, entry) {
@@ -580,10 +587,11 @@ impl Queue {
         let first_skipped = if skipped.amount.len > 0 { skipped.positions.start } else { u64::MAX };
         self.tail.positions = start.min(first_skipped)..self.next_position;
         self.tail.amount.add(skipped.amount);
-        let positions = self.head.iter().map(|entry| entry.position).chain(taken.map(|entry| entry.position));
+        positions.extend(self.head.iter().map(|entry| entry.position));
         // A heap sort is a tenth of the code of `sort_unstable`, which counts in firmware.
-        self.in_memory = BinaryHeap::from_iter(positions).into_sorted_vec();
+        self.in_memory = BinaryHeap::from(positions).into_sorted_vec();
         self.forget_load();
+        read_until
     }
 
     /// Makes the entries that the store holds at startup the tail.

@@ -6,6 +6,7 @@ use super::Session;
 use crate::collections::FewKeys;
 use crate::context::Context;
 use crate::ids::GroupId;
+use crate::queue::Entry;
 
 impl Session {
     pub fn groups(&self) -> Vec<GroupId> {
@@ -29,6 +30,11 @@ impl Session {
     /// Whether it has been sent a group's message, and has not acknowledged it.
     pub fn holds_job(&self) -> bool {
         self.in_flight().sent().iter().any(|delivery| delivery.group.is_some())
+    }
+
+    /// Its messages in flight that are a group's.
+    pub fn jobs_of(&self, group: GroupId) -> impl Iterator<Item = &Entry> {
+        self.in_flight().iter().filter(move |it| it.group == Some(group)).map(|it| &it.entry)
     }
 
     /// Whether it has been sent this many of a group's messages, and has not acknowledged them.

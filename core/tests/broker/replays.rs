@@ -238,3 +238,32 @@ fn nothing_is_replayed_into_a_store_that_fails() {
     let command = Command::ReplayDeadLetters { source: None, from: Cursor::default() };
     assert_eq!(hub.command(command), Err(Error::StoreIsFailing));
 }
+
+#[test]
+fn a_replay_gives_no_letter_of_an_unknown_owner_to_a_group_that_a_client_has_named_so() {
+    let hub = Hub::default();
+    hub.stop();
+    let message = Message { topic: b"a", payload: b"1", qos: QoS::AtLeastOnce, ..Default::default() };
+    let mut batch = ChangeWriter::default();
+    batch.write(Change::Push { queue: 77, position: 0, label: 1, message: &message.encode() });
+    hub.disk().safe.apply(&batch.finish()).unwrap();
+    hub.crash_and_start();
+    assert_eq!(hub.read_queue(DEAD_LETTERS).topics(), ["$dead/$lost/a"]);
+    let stranger = hub.client();
+    stranger.request(&[("$share/$lost/#", 1)], &[]);
+    hub.command(Command::ReplayDeadLetters { source: None, from: Cursor::default() }).unwrap();
+    assert_eq!(stranger.take().numbers(), []);
+}
+
+#[test]
+fn a_name_that_a_group_and_a_bridge_share_is_the_groups() {
+    let hub = Hub::bridged(&["bad out 1"], |bridge| bridge.name = "g".into());
+    hub.reconfigure(declare_jobs);
+    hub.publish_all([msg("bad", 1), msg("jobs/a", 2)]);
+    Remote::new(&hub).serve(1, on_bad(Answer::Refuse(Reason::TOPIC_INVALID)));
+    refuse_all(&hub, JOBS);
+    for (source, left) in [("g", vec![1]), ("$bridge/g", vec![])] {
+        run(&hub, |from| Command::PurgeDeadLetters { source: Some(source.into()), from });
+        assert_eq!(hub.read_queue(DEAD_LETTERS).numbers(), left);
+    }
+}

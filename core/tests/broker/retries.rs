@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use hikyaku_core::admin::{Command, Reply};
+
 use crate::harness::*;
 
 fn with_settings(change: impl FnOnce(&mut ShareSettings)) -> Hub {
@@ -243,4 +245,145 @@ fn a_group_can_give_its_members_a_smaller_window_than_their_own() {
     worker.ack(&held[1]);
     assert_eq!(worker.take().numbers(), [2]);
     assert_eq!(hub.subscriber(JOBS, 1).take().numbers(), [3, 4]);
+}
+
+/// Refuses all that comes without any time passing, and gives the number.
+fn refuse_all(worker: &Peer) -> usize {
+    let mut count = 0;
+    while let jobs @ [_, ..] = &worker.take()[..] {
+        count += jobs.len();
+        for job in jobs {
+            worker.write(nack([PubAck, PubRec][usize::from(job.qos - 1)], job.id, Reason::UNSPECIFIED));
+        }
+        worker.ping();
+    }
+    count
+}
+
+#[test]
+fn a_purge_ends_the_retries_although_an_offline_member_holds_a_job() {
+    let hub = retrying(Strategy::RoundRobin, 600);
+    let away = hub.connect(hello("away").persistent()).subscribe(JOBS, 2);
+    hub.publish(msg("jobs/held", 0).qos(2));
+    away.vanish();
+    hub.publish_all(bulk("jobs/a", 1000, KIB));
+    let [worker] = members(&hub);
+    assert_eq!(refuse_all(&worker), 1000);
+    assert_eq!(
+        hub.command(Command::Purge { queue: JOBS.into() }),
+        Ok(Reply::Purged { deleted: 1000, kept: 1 })
+    );
+    hub.publish(msg("jobs/new", 7));
+    hub.wait(3600);
+    assert_eq!(worker.take().numbers(), [7]);
+}
+
+/// A worker unsubscribes to finish its last QoS 2 job, and loses its connection. Gives another worker.
+fn with_job_at_a_former_member(hub: &Hub) -> Peer {
+    let leaver = hub.connect(hello("leaver").persistent()).subscribe(JOBS, 2);
+    hub.publish(msg("jobs/a", 0).qos(2));
+    leaver.one();
+    let [other] = members(hub);
+    leaver.unsubscribe(&[JOBS]);
+    hub.wait(1);
+    leaver.vanish();
+    other
+}
+
+#[test]
+fn a_key_stays_with_an_offline_worker_that_has_unsubscribed() {
+    let hub = with_settings(|it| it.strategy = Strategy::StickyTopic);
+    let other = with_job_at_a_former_member(&hub);
+    hub.publish(msg("jobs/a", 1));
+    assert_eq!(other.take().numbers(), []);
+}
+
+#[test]
+fn an_offline_worker_that_has_unsubscribed_holds_up_no_other_key() {
+    let hub = retrying(Strategy::StickyTopic, 5);
+    let other = with_job_at_a_former_member(&hub);
+    hub.publish_all(bulk("jobs/a", 1500, KIB));
+    hub.publish(msg("jobs/b", 7));
+    hub.wait(3600);
+    assert_eq!(other.take().topics(), ["jobs/b"]);
+}
+
+#[test]
+fn refused_qos_2_jobs_leave_memory_for_their_retries_and_for_others() {
+    let hub = retrying(Strategy::RoundRobin, 60);
+    hub.reconfigure(|config| config.limits.memory_limit = 8 * MIB);
+    hub.publish_all(bulk("jobs/a", 200, 60 * KIB).map(|job| job.qos(2)));
+    let worker = hub.subscriber(JOBS, 2);
+    for _ in 0..20 {
+        refuse_all(&worker);
+        hub.wait(1);
+    }
+    let (memory, reader) = (hub.memory(), hub.subscriber("other", 1));
+    let accepted = hub.offer_all(bulk("other", 5, 60 * KIB));
+    let passed = reader.drain().len();
+    hub.wait(120);
+    assert_eq!((accepted, passed, worker.drain_patiently().len()), (5, 5, 200), "{memory} bytes");
+}
+
+#[test]
+fn a_reload_that_changes_the_keys_moves_none_that_is_in_flight() {
+    let hub = with_settings(|it| it.strategy = Strategy::StickyTopic);
+    let workers = members::<2>(&hub);
+    let publish = |number| hub.publish_all((0..8).map(|key| msg(&format!("jobs/{key}/x"), number)));
+    publish(0);
+    let held = workers.each_ref().map(|worker| worker.take());
+    hub.reconfigure(|config| config.sharing.defaults.sticky_levels = Some(2));
+    publish(1);
+    for (worker, held) in workers.iter().zip(held) {
+        for job in worker.take() {
+            assert!(held.iter().any(|it| it.topic == job.topic), "{} is with two workers", job.topic);
+        }
+    }
+}
+
+#[test]
+fn a_sticky_worker_that_crashes_in_a_loop_lets_the_group_rest() {
+    let hub = retrying(Strategy::StickyTopic, 600);
+    hub.publish_all(bulk("jobs/stuck", 6000, KIB));
+    let [mut worker] = members(&hub);
+    assert_eq!(refuse_all(&worker), 1);
+    hub.wait(1);
+    let before = hub.now();
+    for number in 0..10 {
+        hub.publish(msg("jobs/other", number));
+        worker.await_one();
+        worker.vanish();
+        [worker] = members(&hub);
+        worker.ack(&worker.await_one());
+    }
+    assert!(hub.now() - before >= 500, "60,000 jobs were read again in {} ms", hub.now() - before);
+}
+
+#[test]
+fn a_reload_that_widens_the_window_takes_effect_at_once() {
+    let hub = with_settings(|it| it.max_inflight_messages = Some(1));
+    let [worker] = members(&hub);
+    hub.publish_numbers("jobs/a", 0..3);
+    worker.one();
+    hub.reconfigure(|config| config.sharing.defaults.max_inflight_messages = Some(3));
+    assert_eq!(worker.take().numbers(), [1, 2]);
+}
+
+#[test]
+fn frequent_retries_do_not_keep_a_slow_store_from_the_jobs_behind_a_waiting_key() {
+    let hub = retrying(Strategy::StickyTopic, 1);
+    hub.reconfigure(|config| config.sharing.defaults.max_attempts = u16::MAX);
+    hub.publish_all(bulk("jobs/stuck", 6000, KIB));
+    let [worker] = members(&hub);
+    refuse_all(&worker);
+    hub.hold_loads();
+    hub.wait(1);
+    hub.publish(msg("jobs/other", 1));
+    let mut topics = Vec::new();
+    for _ in 0..40 {
+        hub.load_once();
+        topics.extend(worker.take().into_iter().inspect(|job| refuse(&worker, job)).map(|job| job.topic));
+        hub.wait_millis(500);
+    }
+    assert!(topics.contains(&"jobs/other".into()), "{topics:?}");
 }

@@ -58,6 +58,11 @@ impl Broker {
     /// Handles the next page: what is in memory, or else what a load brings.
     pub(super) fn select(&mut self, id: u64, mut selection: Selection) -> Outcome {
         let group = self.groups.dead_letters();
+        if let Some(name) = selection.source.as_mut().filter(|name| !self.groups.has_share_name(name))
+            && self.bridges.iter().any(|(_, bridge)| bridge.config().name == *name)
+        {
+            *name = DeadLetter::source_of_bridge(name);
+        }
         // After this every letter that is not with a reader is in the head or the tail.
         self.dispatcher(group).reconsider();
         let (page_size, queue) = (self.page_size(), self.groups[group].queue_mut());
@@ -65,6 +70,7 @@ impl Broker {
             selection.from = Cursor { queue: queue.id(), position: 0, end: queue.end() };
         }
         let (Cursor { position, end, .. }, tail) = (selection.from, queue.tail());
+        // Letters in memory whose positions are among the tail's are taken with the page that is loaded, in their order.
         let head_end = if tail.is_empty() || tail.end <= position { end } else { end.min(tail.start) };
         let (mut page, mut bytes, mut until) = (Vec::new(), 0, head_end);
         for entry in queue.head_within(position..head_end) {
@@ -96,12 +102,11 @@ impl Broker {
         loaded: Loaded,
     ) -> Reply {
         let (group, start) = (self.groups.dead_letters(), selection.from.position);
-        let queue = self.groups[group].queue_mut();
+        let queue = self.groups[group].queue();
         if queue.tail_version() != version {
             // Some of these letters may have been read meanwhile. The next page asks again.
             return self.take_selected(selection, Vec::new(), start);
         }
-        queue.cancel_load();
         let in_head = queue.head_within(start..loaded.next).map(|it| Candidate::InHead(it.position()));
         let in_tail =
             loaded.items.into_iter().filter(|item| !queue.is_in_memory(item)).map(Candidate::InTail);
@@ -126,7 +131,7 @@ impl Broker {
             let entry: Option<Entry> = match (verdict, candidate) {
                 (Verdict::Leave, _) => None,
                 (Verdict::Take, Candidate::InHead(position)) => queue.take(&mut self.cx.budget, position),
-                (Verdict::Take, Candidate::InTail(item)) => queue.take_item(&mut self.cx, item),
+                (Verdict::Take, Candidate::InTail(item)) => queue.take_from_tail(&mut self.cx, item),
                 (Verdict::NoRoom(owner), candidate) => {
                     (progress.full, until) = (Some(self.name_of(owner)), candidate.position());
                     break;
@@ -154,7 +159,7 @@ impl Broker {
     fn handle_letter(&mut self, selection: &Selection, bytes: &[u8], progress: &mut Progress) -> Verdict {
         let Ok(message) = Message::decode(bytes) else { return Verdict::Leave };
         let letter = DeadLetter::read(&message).unwrap_or_default();
-        if selection.source.as_deref().is_some_and(|name| !letter.is_from(name)) {
+        if selection.source.as_deref().is_some_and(|name| letter.source != name) {
             return Verdict::Leave;
         } else if !selection.is_replay {
             self.cx.incidents.forget_dead_letters(letter.source);

@@ -33,8 +33,8 @@ impl Broker {
         named.next().map_or(Ok(first), |_| Err(Error::AmbiguousQueue))
     }
 
-    /// An owner's queue and, for a bridge, those of its parked topics and lanes. Each has a number that orders them: a
-    /// topic's parked messages are older than its others.
+    /// An owner's queue and, for a bridge, those of its parked topics and lanes. Each has a rank: its number, with
+    /// the top bit set unless it is a parked topic's. Those come first, as a topic's parked messages are its oldest.
     fn parts_of(&self, named: Owner) -> Vec<(u64, Owner, &Queue)> {
         let bridge = self.bridge_of(named).map(|id| &self.bridges[id]);
         let own = match named {
@@ -53,14 +53,13 @@ impl Broker {
     /// A queue's entries that are in memory, wherever they are.
     fn entries_in_memory<'a>(&'a self, owner: Owner, queue: &'a Queue) -> impl Iterator<Item = &'a Entry> {
         let group = if let Owner::Group(id) = owner { Some(&self.groups[id]) } else { None };
-        // A client may have left a group and still hold its jobs, so every session has to be asked.
-        let any =
-            self.sessions.iter().take_while(move |_| group.is_some_and(|it| it.has_entries_in_flight()));
-        let holders = any.map(|(id, _)| id).chain(owner.session());
-        let in_flight = holders.flat_map(move |id| {
+        let jobs = group
+            .into_iter()
+            .flat_map(|it| it.jobs_in_flight(&self.sessions).map(|(_, job)| job).chain(it.set_aside()));
+        let in_flight = owner.session().into_iter().flat_map(move |id| {
             self.sessions[id].in_flight().iter().filter(move |it| it.owner(id) == owner).map(|it| &it.entry)
         });
-        in_flight.chain(group.into_iter().flat_map(|group| group.set_aside())).chain(queue.head())
+        in_flight.chain(jobs).chain(queue.head())
     }
 
     pub(super) fn read_queue(&mut self, id: u64, name: &str, from: Cursor) -> Outcome {

@@ -220,6 +220,12 @@ impl Hub {
         self.disk().holds_loads = true;
     }
 
+    /// Answers the oldest load that is held.
+    pub fn load_once(&self) {
+        let loaded = self.disk().loads.extract_if(.., |_| true).next();
+        loaded.into_iter().for_each(|loaded| self.input(Input::Loaded(loaded)));
+    }
+
     pub fn hold_logins(&self) {
         self.node().holds_logins = true;
     }
