@@ -85,6 +85,7 @@ impl Bridge {
                 .connection()
                 .is_some_and(|it| connections[it].compression() == Compression::On),
             version: session.connection().map(|link| connections[link].version()),
+            is_sending_retained: session.has_replays(),
             is_contested: self.history.takeovers.are_too_many(now),
             rate_limit: self.throttle.rate(),
             waiting_publishers: waiting.sum(),

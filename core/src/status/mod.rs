@@ -416,6 +416,8 @@ pub struct BridgeStatus {
     pub is_compressed: bool,
     /// Whether the remote broker keeps ending the link because another client has the same identifier.
     pub is_contested: bool,
+    /// Whether it is in the middle of sending the remote broker all its retained messages.
+    pub is_sending_retained: bool,
     /// The version of MQTT on the link, while it is up.
     pub version: Option<Version>,
     /// The bridge's own limit in messages a second, while the remote broker throttles it.

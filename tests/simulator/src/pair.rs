@@ -115,6 +115,14 @@ impl<'a> Pair<'a> {
         }
     }
 
+    pub fn audit_retained_set(&self) -> Result<(), String> {
+        let bridge = &self.edge_status.bridges[0];
+        match bridge.state != BridgeState::Idle && bridge.is_sending_retained {
+            true => Err(format!("{} is still sending its retained set", self.bridge.remote_clientid)),
+            false => Ok(()),
+        }
+    }
+
     /// Both sides say that the link is up.
     pub fn audit_state(&self) -> Result<(), String> {
         let is_up = |end: &Node| end.checker.audited(&self.bridge.state_topic()) == Some(b"1");

@@ -256,11 +256,14 @@ impl<'a> World<'a> {
         self.audit_pairs(|pair| pair.audit_state().and_then(|()| pair.audit_retained()))
     }
 
-    /// Nothing shows that a bridge has yet to send its retained set, so it is given some time.
+    /// Nothing shows that a bridge has yet to fetch the hub's retained values, so it is given some time.
     fn let_retained_sets_cross(&mut self) {
         self.run_until(Self::has_drained);
         (0..32).for_each(|_| self.step(80));
-        self.run_until(|world| world.has_drained().and_then(|()| world.retained_values_are_right()));
+        self.run_until(|world| {
+            world.audit_pairs(|pair| pair.audit_retained_set())?;
+            world.has_drained().and_then(|()| world.retained_values_are_right())
+        });
     }
 
     /// Retained values change while one bridge is down. No change may be undone when it is back.
