@@ -3,7 +3,7 @@
 use core::fmt;
 use core::time::Duration;
 
-use super::{Backlog, BridgeStatus, GroupStatus, MemberStatus, Status};
+use super::{Backlog, BridgeStatus, GroupStatus, MemberStatus, SiteState, Status};
 
 /// A rate in hundredths, as the core uses no floating point. It is shown with two decimals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,7 +58,7 @@ impl Status {
             let delivered = bridge.delivered.saturating_sub(old.delivered);
             bridge.throughput = Throughput::new(delivered, [old.backlog, bridge.backlog], elapsed);
         }
-        for site in &mut self.sites.list {
+        for site in self.sites.list.iter_mut().filter(|site| site.state == SiteState::Up) {
             let old = earlier.sites.list.binary_search_by_key(&&site.client_id, |old| &old.client_id);
             let received = old.map(|at| site.received.saturating_sub(earlier.sites.list[at].received));
             site.rate = received.ok().map(|received| Rate::per_second(received, elapsed));

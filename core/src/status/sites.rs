@@ -65,7 +65,7 @@ pub struct SiteStatus {
     pub links: u64,
     /// The messages that it has sent since the start.
     pub received: u64,
-    /// Those in a second, once [measured](super::Status::measure_since).
+    /// Those in a second, while it is up and once [measured](super::Status::measure_since).
     pub rate: Option<Rate>,
     /// The last report of a Hikyaku.
     pub report: Option<LastReport>,

@@ -283,7 +283,7 @@ function siteSection(sites) {
     sites.list.length > 0
       ? [html("div", "card", table(sites.list, SITE_COLUMNS, siteRemark)), unshown(sites, ", those with problems first")]
       : note("The ACL does not let you list them."),
-    sites.down > 0 && html("p", "note", "To forget a site that is retired: ", code("hikyaku client delete ID")));
+    sites.list.some((site) => site.cause) && html("p", "note", "To forget a site that is retired: ", code("hikyaku client delete ID")));
 }
 
 const DEAD_LETTER_COLUMNS = [
