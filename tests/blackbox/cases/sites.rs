@@ -44,6 +44,11 @@ fn a_site_that_is_down_is_shown_everywhere_also_after_a_restart(program: Program
         output.lines().any(|line| line.starts_with("site7  down") && line.contains(", stale")),
         "{output}"
     );
+
+    let (code, output) = run(&mut hub.command(&["client", "delete", "site7", "-c", "broker.conf"]));
+    assert_eq!(code, Some(0), "{output}");
+    let now = status(&hub, "");
+    assert_eq!([&now["sites"]["total"], &now["problems"]["total"]], [0, 0]);
 }
 
 fn an_acl_that_hides_the_clients_hides_the_sites(program: Program) {
