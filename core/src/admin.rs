@@ -112,6 +112,8 @@ pub struct Progress {
     pub left: Vec<(String, u64)>,
     /// The group or bridge that has no room for the next letter. The driver may go on after a pause.
     pub full: Option<String>,
+    /// Whether the command named a source that no group or bridge is called now. It may have letters all the same.
+    pub is_source_unknown: bool,
     /// How many dead letters there are now, of all sources.
     pub total: u64,
     /// `None` after the last page.

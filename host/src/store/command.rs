@@ -177,6 +177,10 @@ fn purge(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Erro
             | Record::Parked { queue, .. }
             | Record::Retry { queue, .. },
         ) if queues.contains(&queue) => batch.write(Change::Delete { key }),
+        // Any of the messages may have been a topic's retained value, which must still cross.
+        Ok(Record::Bridge { id, name, address, .. }) if contents.with_parts(id).contains(&wanted) => {
+            Record::Bridge { id, name, address, owes_retained: true }.put(&mut batch);
+        }
         Ok(Record::RetainedState { session, topic, remote, change })
             if change > UNQUEUED && is_purged(session, topic) =>
         {

@@ -207,6 +207,24 @@ fn purge_takes_parked_topics_and_leaves_their_retained_values_to_be_queued_again
 }
 
 #[test]
+fn a_bridge_that_is_purged_owes_its_retained_messages() {
+    let (folder, mut changes) = (copy(), ChangeWriter::default());
+    let bridge = |owes_retained| Record::Bridge { id: 2, name: b"up", address: b"hub:1883", owes_retained };
+    bridge(false).put(&mut changes);
+    let mut store = open(&folder);
+    store.apply(batch(1, changes.finish()), SystemTime::now());
+    store.close().unwrap();
+    for (queue, owes_retained) in [("away", false), ("up", true)] {
+        output(&folder, Command::Purge { queue: queue.into() });
+        let mut is_found = false;
+        open(&folder)
+            .records(|key, value| is_found |= Record::decode(key, value) == Ok(bridge(owes_retained)))
+            .unwrap();
+        assert!(is_found, "{queue}");
+    }
+}
+
+#[test]
 fn only_inspect_runs_beside_a_broker_and_nothing_runs_without_a_store() {
     let folder = copy();
     let _broker = Folder::lock(folder.path()).unwrap();

@@ -1,4 +1,4 @@
-//! `data/format-1` and `data/format-2` are stores in those formats, which every later version must read.
+//! `data/format-1`, `data/format-2` and `data/format-3` are stores in those formats, which every later version must read.
 
 use std::fs;
 use std::time::{Duration, SystemTime};
@@ -129,6 +129,41 @@ fn and_in_the_one_with_shared_messages() {
     all.iter().for_each(|batch| expected.apply(batch).unwrap());
     let mut store = Store::open(Folder::lock(folder.path()).unwrap(), TINY, lines.log()).unwrap();
     assert_eq!(contents(&mut store).unwrap(), expected);
+    assert_eq!(lines.all(), [""; 0]);
+}
+
+/// The records that format 3 adds.
+fn fleet_batch() -> Vec<u8> {
+    let (mut batch, message) = (ChangeWriter::default(), Some(&*message(b"job").leak()));
+    let options = DeliveryOptions { qos: QoS::ExactlyOnce, retain: false, subscription_id: 7 };
+    let (client_id, username, address, cause) = (b"site-7", b"edge", b"192.0.2.7:5000", b"connection reset");
+    let report = Some((Instant::from_millis(4_500), &b"as it was sent"[..]));
+    for record in [
+        Record::Retry { queue: 3, arrival: 4_000 << 20, attempts: 4, due: Instant::from_millis(7_000) },
+        Record::InFlight {
+            session: 1,
+            packet_id: 6,
+            order: 1,
+            options,
+            share: b"work",
+            place: Some((3, 9)),
+            message,
+        },
+        Record::Site { client_id, username, address, since: NOW, is_idle: false, cause, report },
+    ] {
+        record.put(&mut batch);
+    }
+    batch.finish()
+}
+
+/// `format-3` is `format-1` after that batch.
+#[test]
+fn and_in_the_one_with_retries_and_sites() {
+    let (folder, lines, mut expected) = (copy_of("format-3"), Lines::default(), MemoryStore::default());
+    batches().into_iter().chain([fleet_batch()]).for_each(|batch| expected.apply(&batch).unwrap());
+    let mut store = Store::open(Folder::lock(folder.path()).unwrap(), TINY, lines.log()).unwrap();
+    assert_eq!(contents(&mut store).unwrap(), expected);
+    assert!(expected.records().all(|(key, value)| Record::decode(key, value).is_ok()));
     assert_eq!(lines.all(), [""; 0]);
 }
 

@@ -120,7 +120,10 @@ fn dead_letters_of_a_group_that_is_gone_stay(program: Program) {
     make_dead_letters(&hub, "g", "w", 1);
     assert_fails(&hub, "dead replay", "Replayed 1 dead letter.\nError: these stay, because");
     assert_fails(&hub, "dead replay gone", "topic:\n  gone: 2\n");
+    assert_fails(&hub, "dead purge gnoe", "no group, bridge or dead letter has that name");
     assert_eq!(objects(&hub.ask("dead list --json")).len(), 2);
+    assert_eq!(hub.ask("dead replay g"), "Replayed 0 dead letters.\n");
+    assert_eq!(hub.ask("dead purge gone"), "Deleted 2 dead letters.\n");
 }
 
 fn clients_are_listed_shown_disconnected_and_deleted(program: Program) {

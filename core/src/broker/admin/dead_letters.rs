@@ -150,6 +150,11 @@ impl Broker {
             log!(self.cx, Notice, "An operator has {verb} {} dead letters of {source}.", progress.done);
         }
         self.cx.work.wake(Owner::Group(group));
+        progress.is_source_unknown = selection.source.as_deref().is_some_and(|source| {
+            let mut bridges =
+                self.bridges.iter().map(|(_, it)| DeadLetter::source_of_bridge(&it.config().name));
+            !self.groups.has_share_name(source) && !bridges.any(|it| it == source)
+        });
         progress.total = self.groups[group].queue().total().len;
         progress.next = Some(Cursor { position: until, ..selection.from }).filter(|it| it.position < it.end);
         Reply::DeadLetters(progress)

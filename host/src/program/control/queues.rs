@@ -113,6 +113,11 @@ fn take_pages(job: &mut Job<'_>, verb: &str, command: impl Fn(Cursor) -> Command
         let Reply::DeadLetters(page) = job.ask(command(from))? else { return Err(WRONG_REPLY.into()) };
         (cursor, *done) = (page.next, *done + page.done);
         page.left.into_iter().for_each(|(source, count)| *left.entry(source).or_insert(0) += count);
+        if cursor.is_none() && page.is_source_unknown && *done == 0 && left.is_empty() {
+            return Err(
+                "no group, bridge or dead letter has that name: give a SOURCE that `dead list` shows".into(),
+            );
+        }
         if page.done > 0 || page.full.is_none() {
             moved_at = Instant::now();
         }
