@@ -75,7 +75,14 @@ pub enum Reply {
         /// `None` after the last page.
         next: Option<Cursor>,
     },
-    /// To [`Command::Purge`] and [`Command::DeleteClient`].
+    /// To [`Command::DeleteClient`].
+    Deleted {
+        /// How many messages its session held, if it had one.
+        messages: Option<u64>,
+        /// Whether it was on the list of sites.
+        was_site: bool,
+    },
+    /// To [`Command::Purge`].
     Purged {
         /// How many messages were deleted.
         deleted: u64,

@@ -8,16 +8,14 @@ use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::string::{String, ToString};
 
-use xxhash_rust::xxh64::xxh64;
-
 use crate::acl::is_bridge_state;
 use crate::budget::{Audit, Tier};
 use crate::codec::{Connect, Reason, Violation, extension};
-use crate::connection::{CloseReason, Connection, Connections};
+use crate::connection::{Burst, CloseReason, Connection, Connections};
 use crate::context::Context;
 
 use crate::log::Escaped;
-use crate::status::{LastReport, Report, SiteState, SiteStatus, SitesStatus, text};
+use crate::status::{LastReport, Report, SiteState, SiteStatus, SitesStatus, unnumbered_text};
 use crate::store::{Corrupt, Record};
 use crate::{ConnectionId, Instant, Origin};
 
@@ -40,6 +38,7 @@ struct Site {
     username: Option<String>,
     address: String,
     links: u64,
+    logins: Burst,
     /// The messages that came over its earlier links.
     received: u64,
     /// When its last report came, and the report's bytes.
@@ -72,11 +71,6 @@ fn cause_of(reason: CloseReason<'_>) -> String {
 }
 
 const NOT_BACK: &str = "it has not dialled since this broker restarted";
-
-/// A peer's text, cut to a length that is cheap to keep.
-fn kept(bytes: &[u8]) -> String {
-    text(bytes, xxh64(bytes, 0) % 1_000_000)
-}
 
 impl Site {
     fn cost(&self, client_id: &[u8]) -> usize {
@@ -113,12 +107,13 @@ impl Site {
         };
         let is_stale = !matches!(self.link, Link::Up { has_reported: true, .. });
         SiteStatus {
-            client_id: kept(client_id),
+            client_id: unnumbered_text(client_id),
             username: self.username.clone(),
             address: self.address.clone(),
             state,
             since: now.since(self.since),
             links: self.links,
+            is_flapping: self.logins.are_too_many(now),
             received: self.received + received,
             rate: None,
             report: self.report.as_ref().and_then(|(at, report)| {
@@ -170,9 +165,10 @@ impl Sites {
         let new = || Site {
             link: Link::Up { connection: link.id(), is_lazy, has_reported: false },
             since: now,
-            username: who.username.map(kept),
-            address: kept(link.address().as_bytes()),
+            username: who.username.map(unnumbered_text),
+            address: unnumbered_text(link.address().as_bytes()),
             links: 0,
+            logins: Burst::default(),
             received: 0,
             report: None,
         };
@@ -181,8 +177,17 @@ impl Sites {
             self.add(cx, who.client_id, new());
         }
         self.update(cx, who.client_id, |site| {
-            *site =
-                Site { links: site.links + 1, received: site.received, report: site.report.take(), ..new() };
+            // A lazy bridge dials whenever it has something to send.
+            if !matches!(site.link, Link::Idle) {
+                site.logins.count(now);
+            }
+            *site = Site {
+                links: site.links + 1,
+                logins: site.logins,
+                received: site.received,
+                report: site.report.take(),
+                ..new()
+            };
         });
     }
 
@@ -202,7 +207,7 @@ impl Sites {
             (site.since, site.received) = (since, site.received + link.publishes());
             site.link = match (&site.link, reason) {
                 (Link::Up { is_lazy: true, .. }, CloseReason::ByPeer(Reason::SUCCESS)) => Link::Idle,
-                _ => Link::Down(kept(cause_of(reason).as_bytes())),
+                _ => Link::Down(unnumbered_text(cause_of(reason).as_bytes())),
             };
         });
     }
@@ -247,6 +252,7 @@ impl Sites {
             username: Some(whole(username)).filter(|name| !name.is_empty()),
             address: whole(address),
             links: 0,
+            logins: Burst::default(),
             received: 0,
             report: report.map(|(at, report)| (at, report.into())),
         };

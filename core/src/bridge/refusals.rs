@@ -61,6 +61,7 @@ impl Forwarder<'_> {
     fn accepted(&mut self, delivery: &Delivery) {
         let (bridge, now) = (&mut *self.bridge, self.cx.now);
         (bridge.history.delivered, bridge.active_at) = (bridge.history.delivered + 1, now);
+        bridge.history.delivered_at = now;
         bridge.liveness.message_crossed();
         bridge.hang_ups.acknowledged();
         bridge.throttle.count_accepted(now);

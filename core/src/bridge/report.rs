@@ -8,7 +8,7 @@ use super::dial::Phase;
 use super::settings::LocalLogin;
 use super::{Bridge, lanes};
 use crate::collections::{Key, Largest};
-use crate::connection::{Connection, Connections, Need, Stage, Takeovers};
+use crate::connection::{Burst, Connection, Connections, Need, Stage};
 use crate::context::Context;
 use crate::queue::Entry;
 use crate::session::{DeliveryState, Session};
@@ -23,9 +23,10 @@ pub(super) struct History {
     pub links: u64,
     /// Messages that the remote broker has acknowledged.
     pub delivered: u64,
+    pub delivered_at: Instant,
     pub bytes_received: u64,
     pub bytes_sent: u64,
-    pub takeovers: Takeovers,
+    pub takeovers: Burst,
     pub last_warning: String,
     last_error: Option<(Instant, String)>,
 }
@@ -135,6 +136,7 @@ impl Bridge {
             messages: topic.queue().total().len,
             bytes: topic.queue().total().bytes,
             since: now.since(topic.since()),
+            others_cross: self.history.delivered_at > topic.since(),
             next_attempt: self.parking.next_attempt(topic).map(|at| at.since(now)),
         });
         status.collect()

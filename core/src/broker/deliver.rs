@@ -38,6 +38,9 @@ impl Broker {
                 }
             }
             (Acknowledged::Message(delivery, _), None) => {
+                if let Some(group) = delivery.group {
+                    self.groups[group].note_success(self.cx.now.since(connection.awaiting_ack_since()));
+                }
                 let (owner, entry) = session.complete(&mut self.cx, &mut self.connections, delivery);
                 self.settle(owner, entry, Settlement::Delivered);
             }

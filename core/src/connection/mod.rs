@@ -1,6 +1,7 @@
 //! Network connections: their stages, their buffers in both directions, and their clocks.
 
 mod aliases;
+mod burst;
 mod clocks;
 mod close;
 mod input;
@@ -11,7 +12,6 @@ mod oversize;
 mod packet_ids;
 mod refused_topics;
 mod table;
-mod takeovers;
 mod wait_list;
 mod waiting;
 
@@ -20,6 +20,7 @@ use alloc::vec::Vec;
 
 use self::aliases::Aliases;
 pub(crate) use self::aliases::USUAL_ALIASES;
+pub(crate) use self::burst::Burst;
 use self::clocks::Clocks;
 pub(crate) use self::close::CloseReason;
 pub(crate) use self::input::{Incoming, Pause, Receipt};
@@ -32,7 +33,6 @@ use self::oversize::Oversize;
 pub(crate) use self::packet_ids::PacketIds;
 use self::refused_topics::RefusedTopics;
 pub(crate) use self::table::Connections;
-pub(crate) use self::takeovers::Takeovers;
 pub(crate) use self::wait_list::Need;
 use self::waiting::WaitingPublishes;
 pub(crate) use self::waiting::{Content, WaitingPublish};
@@ -136,7 +136,7 @@ impl Parameters {
 }
 
 /// The address of the connection that a session was taken from, and the recent takeovers of that session.
-type Rival = (Box<str>, Takeovers);
+type Rival = (Box<str>, Burst);
 
 pub(crate) struct Connection {
     id: ConnectionId,

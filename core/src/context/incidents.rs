@@ -6,7 +6,7 @@ use core::time::Duration;
 
 use crate::Instant;
 use crate::ids::GroupId;
-use crate::status::{DeadLetterStatus, Evictions, RECENT, text};
+use crate::status::{DeadLetterStatus, Evictions, RECENT, unnumbered_text};
 
 const MOST: usize = 10;
 
@@ -21,7 +21,7 @@ pub(crate) struct Incidents {
 impl Incidents {
     pub fn add_dead_letter(&mut self, now: Instant, source: &str, topic: &[u8], reason: String) {
         let letters = &mut self.dead_letters;
-        let (source, topic) = (text(source.as_bytes(), 0), text(topic, 0));
+        let (source, topic) = (unnumbered_text(source.as_bytes()), unnumbered_text(topic));
         letters.push((now, DeadLetterStatus { source, topic, reason, age: Duration::ZERO }));
         if letters.len() > MOST {
             // Each source keeps its newest, so that a flood from one does not hide the others.
@@ -33,7 +33,7 @@ impl Incidents {
 
     /// An operator is replaying or purging the dead letters of this source, so they are no longer a problem.
     pub fn forget_dead_letters(&mut self, source: &str) {
-        self.dead_letters.retain(|(_, letter)| letter.source != text(source.as_bytes(), 0));
+        self.dead_letters.retain(|(_, letter)| letter.source != unnumbered_text(source.as_bytes()));
     }
 
     /// Newest first.

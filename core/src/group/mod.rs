@@ -16,6 +16,7 @@ mod table;
 use alloc::boxed::Box;
 use alloc::collections::BTreeSet;
 use core::fmt;
+use core::time::Duration;
 
 use foldhash::fast::FixedState;
 use hashbrown::HashMap;
@@ -90,6 +91,8 @@ pub(crate) struct Group {
 
     delivered: u64,
     redeliveries: u64,
+    failures_in_a_row: u32,
+    slowest_job: Duration,
     dead_letters: u64,
 }
 

@@ -1,6 +1,7 @@
 //! The groups' part of a status snapshot.
 
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use super::{Group, Groups};
 use crate::collections::{Key, Largest};
@@ -34,6 +35,20 @@ impl Group {
         let oldest =
             in_flight.chain(self.set_aside.iter()).chain(self.queue.front()).map(Entry::arrival).min();
         self.level(cx).backlog(cx.now, oldest)
+    }
+
+    pub(super) fn note_failure(&mut self) {
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
+    }
+
+    /// A member has acknowledged a job, after it was silent for this long.
+    #[inline]
+    pub fn note_success(&mut self, silent: Duration) {
+        if HAS_ADMIN {
+            self.failures_in_a_row = 0;
+            // One slow job is forgotten after some dozens of quick ones.
+            self.slowest_job = silent.max(Duration::from_secs(self.slowest_job.as_secs() * 15 / 16));
+        }
     }
 
     pub(super) fn note_eviction(&self, cx: &mut Context, member: &Session) {
@@ -82,6 +97,7 @@ impl GroupReader<'_> {
             throughput: Throughput::default(),
             redeliveries: group.redeliveries,
             retrying: group.retries.len(),
+            failures_in_a_row: group.failures_in_a_row,
             dead_letters: group.dead_letters,
             waiting_publishers: connections.wait_list().publishers(Need::Queue(Owner::Group(group.id))),
             members_total: group.members.len(),
@@ -129,6 +145,7 @@ impl GroupReader<'_> {
             in_flight: session.owed_acks().saturating_sub(rest).max(held),
             held,
             silent: link.filter(|_| held > 0).map(|link| self.cx.now.since(link.awaiting_ack_since())),
+            slowest_job: group.slowest_job,
             delivered: group.members[&session.id()].delivered,
             rate: None,
         }

@@ -129,6 +129,7 @@ impl Group {
 
     /// Counts a failed attempt. Returns false if it was the last.
     fn count_failure(&mut self, cx: &mut Context, entry: &mut Entry, first_to_wait: u16) -> bool {
+        self.note_failure();
         let (arrival, settings) = (entry.arrival(), &self.settings);
         let earlier = self.retries.by_arrival.get(&arrival.bits()).map(|retry| retry.attempts);
         let attempts = earlier.unwrap_or(entry.attempts).saturating_add(1);
@@ -189,8 +190,11 @@ impl<P> Dispatcher<'_, P> {
     /// [MQTT-4.8.2-6], so with `share_retry_refused` it comes as a new message.
     pub fn take_refused(&mut self, member: SessionId, mut entry: Entry, reason: Reason) {
         let group = &mut *self.group;
-        if !group.settings.retry_refused || group.has_ended() || !group.count_failure(self.cx, &mut entry, 1)
-        {
+        let may_retry = group.settings.retry_refused && !group.has_ended();
+        if !may_retry {
+            group.note_failure();
+        }
+        if !may_retry || !group.count_failure(self.cx, &mut entry, 1) {
             return group.give_up(self.cx, entry, DeadLetterReason::Refused(reason), &self.sessions[member]);
         }
         group.redeliveries += 1;

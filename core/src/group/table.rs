@@ -104,6 +104,8 @@ impl Groups {
             handovers: Default::default(),
             delivered: 0,
             redeliveries: 0,
+            failures_in_a_row: 0,
+            slowest_job: Default::default(),
             dead_letters: 0,
         })
     }

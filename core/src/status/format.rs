@@ -52,18 +52,20 @@ pub(super) fn name(text: &str) -> String {
     format!("{}…{}", Escaped(&text[..head]), Escaped(&text[tail..]))
 }
 
-/// A command with a client's text as its last argument, quoted for a POSIX shell. It is `None` if the text is not
-/// fit to be pasted into a terminal, or may have been cut.
-pub(super) fn command(start: &str, argument: &str) -> Option<String> {
-    let is_plain = argument.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:@".contains(&byte));
-    let separator = if argument.starts_with('-') { " -- " } else { " " };
-    if argument.len() + char::MAX.len_utf8() > LONGEST_TEXT || Escaped(argument).to_string() != argument {
-        None
-    } else if is_plain {
-        Some(format!("{start}{separator}{argument}"))
-    } else {
-        Some(format!("{start}{separator}'{}'", argument.replace('\'', r"'\''")))
-    }
+/// A command with clients' texts as its last arguments, quoted for a POSIX shell. It is `None` if a text is not fit to
+/// be pasted into a terminal, or may have been cut.
+pub(super) fn command(start: &str, arguments: &[&str]) -> Option<String> {
+    let separator = if arguments.iter().any(|argument| argument.starts_with('-')) { " --" } else { "" };
+    arguments.iter().try_fold(format!("{start}{separator}"), |line, &argument| {
+        let is_plain = argument.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:@".contains(&byte));
+        if argument.len() + char::MAX.len_utf8() > LONGEST_TEXT || Escaped(argument).to_string() != argument {
+            None
+        } else if is_plain {
+            Some(format!("{line} {argument}"))
+        } else {
+            Some(format!("{line} '{}'", argument.replace('\'', r"'\''")))
+        }
+    })
 }
 
 #[cfg(test)]
@@ -88,8 +90,8 @@ mod tests {
 
     #[test]
     fn a_name_stays_one_argument_of_a_command() {
-        let commands = ["w-1", "-h", "a'; b $c"].map(|argument| command("x", argument).unwrap());
+        let commands = ["w-1", "-h", "a'; b $c"].map(|argument| command("x", &[argument]).unwrap());
         assert_eq!(commands, ["x w-1", "x -- -h", r"x 'a'\''; b $c'"]);
-        assert_eq!([command("x", "a\nb"), command("x", &"a".repeat(300))], [None, None]);
+        assert_eq!([command("x", &["a", "a\nb"]), command("x", &[&"a".repeat(300)])], [None, None]);
     }
 }

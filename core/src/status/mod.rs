@@ -462,6 +462,8 @@ pub struct ParkedStatus {
     pub bytes: u64,
     /// How long it has been parked, since the start at most.
     pub since: Duration,
+    /// Whether the remote broker has accepted any message since then.
+    pub others_cross: bool,
     /// The time until it is next tried, or `None` while it is being sent.
     pub next_attempt: Option<Duration>,
 }
@@ -485,6 +487,8 @@ pub struct GroupStatus {
     pub redeliveries: u64,
     /// Messages that have failed and had to wait for a retry, and are neither done nor given up yet.
     pub retrying: usize,
+    /// The attempts that have failed since a member last finished a job.
+    pub failures_in_a_row: u32,
     /// Messages that it gave up, since the start.
     pub dead_letters: u64,
     /// Publishers that wait for room in its queue.
@@ -536,6 +540,8 @@ pub struct MemberStatus {
     pub held: usize,
     /// How long it has sent no acknowledgement, if it holds any of this group's messages.
     pub silent: Option<Duration>,
+    /// About the longest that a member of this group has lately taken over a job that it finished.
+    pub slowest_job: Duration,
     /// Messages that the group has sent to it.
     pub delivered: u64,
     /// Messages sent to it in a second, once [measured](Status::measure_since).
@@ -568,4 +574,9 @@ pub(crate) fn text(bytes: &[u8], number: u64) -> String {
         return whole.into_owned();
     }
     alloc::format!("{}…{number}", &whole[..whole.floor_char_boundary(LONGEST_TEXT)])
+}
+
+/// The same for a text that has no number of its own.
+pub(crate) fn unnumbered_text(bytes: &[u8]) -> String {
+    text(bytes, xxhash_rust::xxh64::xxh64(bytes, 0) % 1_000_000)
 }

@@ -9,13 +9,15 @@ use core::time::Duration;
 use super::format::{bytes, command, counted, duration, name, number};
 use super::{
     Awaited, Backlog, BridgeState, BridgeStatus, Contested, Counters, DeadLetterStatus, GroupStatus, Loss,
-    MemberStatus, ParkedStatus, Refusal, SiteStatus, SitesStatus, Status, Throughput,
+    MemberStatus, ParkedStatus, Refusal, SiteState, SiteStatus, SitesStatus, Status, Throughput,
 };
 
 /// A message that has waited this long in a queue that is not shrinking is late.
 const LATE: Duration = Duration::from_secs(60);
 /// A member or a remote broker that has acknowledged nothing for this long is taken to be stuck.
 const STUCK: Duration = Duration::from_secs(25);
+/// After this many failed attempts in a row, a group's members are taken to fail at every job.
+const FAILING: u32 = 3;
 /// How long a dial, a CONNECT or a ping may go unanswered.
 const SLOW_ANSWER: Duration = Duration::from_secs(10);
 /// How long something that has gone wrong stays a problem, if nothing shows that it is mended.
@@ -111,7 +113,9 @@ impl Status {
             let text = format!(
                 "{source} has given messages up as dead letters. The last was on '{topic}': {reason}."
             );
-            warning(text).advise("To put them back", letter.replay_command().filter(|_| are_waiting))
+            let is_failing = |it: &GroupStatus| it.name == letter.source && it.failures_in_a_row >= FAILING;
+            let problem = if self.groups.iter().any(is_failing) { critical(text) } else { warning(text) };
+            problem.advise("To put them back", letter.replay_command().filter(|_| are_waiting))
         })
     }
 }
@@ -119,7 +123,7 @@ impl Status {
 impl DeadLetterStatus {
     /// The command that puts back all dead letters of its source.
     pub fn replay_command(&self) -> Option<String> {
-        command("hikyaku dead replay", self.bridge().unwrap_or(&self.source))
+        command("hikyaku dead replay", &[&self.source])
     }
 }
 
@@ -201,11 +205,12 @@ impl BridgeStatus {
             let subject = format!("Lane {} of bridge {}", name(&lane.name), name(&self.name));
             problems.extend(lack_of_room(&subject, &lane.backlog, 0));
         }
-        problems.extend(self.parked.first().map(|ParkedStatus { topic, reason, .. }| {
+        problems.extend(self.parked.first().map(|ParkedStatus { topic, reason, others_cross, .. }| {
             let topics = counted(self.parked_topics as u64, "topic");
             let (messages, topic) = (counted(self.parked_messages, "message"), name(topic));
             let which = if self.parked_topics > 1 { "The largest is" } else { "It is" };
-            warning(format!("{bridge} has parked {topics}, with {messages}. {which} '{topic}': {reason}."))
+            let text = format!("{bridge} has parked {topics}, with {messages}. {which} '{topic}': {reason}.");
+            if *others_cross { warning(text) } else { critical(text) }
         }));
         problems.extend(self.rate_limit.map(|rate| {
             let rate = counted(rate.into(), "message");
@@ -216,9 +221,9 @@ impl BridgeStatus {
 }
 
 impl MemberStatus {
-    /// Whether it holds messages of this group, and has long acknowledged nothing.
+    /// Whether it holds messages of this group, and has acknowledged nothing for much longer than a job takes.
     pub fn is_stuck(&self) -> bool {
-        self.silent >= Some(STUCK)
+        self.silent >= Some(STUCK.max(self.slowest_job.saturating_mul(2)))
     }
 }
 
@@ -236,15 +241,28 @@ impl GroupStatus {
             0 => Some(
                 self.say_how_to_end(critical(format!("{group} has no member online. {}", waiting(backlog)))),
             ),
+            _ if self.failures_in_a_row > 0 && self.retrying == 0 && backlog.oldest >= Some(STUCK) => {
+                let attempts = counted(self.failures_in_a_row.into(), "attempt");
+                Some(warning(format!(
+                    "{group} has finished no job since {attempts} failed. {}",
+                    waiting(backlog)
+                )))
+            }
             // Every message is in flight or waits for a retry. Both are reported below.
             _ if backlog.messages <= (self.held + self.retrying) as u64 => None,
             _ => falling_behind(&group, backlog, self.throughput),
         });
         problems.extend((self.retrying > 0).then(|| {
             let jobs = counted(self.retrying as u64, "job");
-            warning(format!(
+            let text = format!(
                 "{group} is retrying {jobs} that its members refused, or lost their connection over."
-            ))
+            );
+            // A single job that fails may be at fault itself.
+            if self.failures_in_a_row >= FAILING && backlog.messages > 1 {
+                critical(text)
+            } else {
+                warning(text)
+            }
         }));
         problems.extend(lack_of_room(&group, backlog, self.waiting_publishers));
         for member in self.members.iter().filter(|member| member.is_stuck()) {
@@ -270,18 +288,18 @@ impl GroupStatus {
         if self.waiting_publishers == 0 && nearly_full("", self.backlog.bytes, self.backlog.limit).is_none() {
             return problem;
         }
-        let deletions = self.members.iter().map(|member| command("hikyaku client delete", &member.client_id));
-        let deletions = deletions.collect::<Option<Vec<_>>>();
-        let deletions = deletions.filter(|all| all.len() == self.members_total && all.len() <= FEW);
+        let ids = Vec::from_iter(self.members.iter().map(|member| &*member.client_id));
+        let deletion = command("hikyaku client delete", &ids)
+            .filter(|_| ids.len() == self.members_total && ids.len() <= FEW);
         let line =
             format!("remove the line 'share_group {} {}' and reload", name(&self.name), name(&self.filter));
         let first = if self.declared { format!("{line}, and ") } else { String::new() };
         let purpose = format!("If it is no longer needed, {first}delete its absent members");
-        match deletions {
+        match deletion {
             _ if self.members_total == 0 => {
                 Problem { text: format!("{} If it is no longer needed, {line}.", problem.text), ..problem }
             }
-            Some(deletions) => problem.advise(&purpose, Some(deletions.join("; "))),
+            Some(deletion) => problem.advise(&purpose, Some(deletion)),
             None => problem.advise(&format!("{purpose}, each with"), Some("hikyaku client delete ID".into())),
         }
     }
@@ -292,8 +310,16 @@ impl SitesStatus {
         // Many sites often go down together. They then share a sentence, which leaves room for other problems.
         let has_sentence_each = self.down <= FEW && self.list.len() == self.total;
         let mut problems = Vec::from_iter((self.down > 0 && !has_sentence_each).then(|| self.outages()));
-        let listed = self.list.iter().filter(|site| has_sentence_each || site.state.cause().is_none());
-        problems.extend(listed.filter_map(SiteStatus::problem));
+        let (down, others): (Vec<_>, Vec<_>) =
+            self.list.iter().partition(|site| site.state.cause().is_some());
+        problems.extend(down.into_iter().filter(|_| has_sentence_each).filter_map(SiteStatus::problem));
+        let mut others = Vec::from_iter(others.into_iter().filter_map(SiteStatus::problem));
+        others.sort_by_key(|problem| problem.severity);
+        if let Some(&Problem { severity, .. }) = others.get(FEW + 1).and(others.get(FEW)) {
+            let text = format!("{} more sites have problems.", number(others.split_off(FEW).len() as u64));
+            others.push(Problem { severity, text, command: None });
+        }
+        problems.extend(others);
         problems.extend(self.is_full.then(|| {
             let text = warning("The list of sites is full, so some are not watched.".into());
             text.advise("To forget a retired site", Some("hikyaku client delete ID".into()))
@@ -315,12 +341,19 @@ impl SitesStatus {
 }
 
 impl SiteStatus {
-    /// That it is down, or else the worst of the problems that it reports.
+    /// That it is down or keeps going down, or else the worst of the problems that it reports.
     pub fn problem(&self) -> Option<Problem> {
         let site = || format!("Site {}", name(&self.client_id));
         if let Some(cause) = self.state.cause() {
             return Some(critical(format!(
                 "{} has been down for {}: {cause}.",
+                site(),
+                duration(self.since)
+            )));
+        }
+        if self.is_flapping && self.state == SiteState::Up {
+            return Some(warning(format!(
+                "{} keeps losing its link. It has been up for {}.",
                 site(),
                 duration(self.since)
             )));

@@ -63,6 +63,8 @@ pub struct SiteStatus {
     pub since: Duration,
     /// How often the link has come up since the start.
     pub links: u64,
+    /// Whether it has had to dial again several times in a row, and the last was not long ago.
+    pub is_flapping: bool,
     /// The messages that it has sent since the start.
     pub received: u64,
     /// Those in a second, while it is up and once [measured](super::Status::measure_since).

@@ -127,7 +127,7 @@ fn a_reply_waits_until_the_change_is_durable() {
     hub.hold_syncs();
     assert_eq!(hub.send_command(Command::DeleteClient("away".into())), None);
     hub.release();
-    assert_eq!(hub.reply(), Some(Ok(Reply::Purged { deleted: 0, kept: 0 })));
+    assert_eq!(hub.reply(), Some(Ok(Reply::Deleted { messages: Some(0), was_site: false })));
     hub.crash_and_start();
     assert_eq!(hub.status().sessions, 0);
 }

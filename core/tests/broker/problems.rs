@@ -299,3 +299,57 @@ fn only_recent_and_unasked_for_losses_count_and_the_worst_comes_first() {
     ];
     assert_eq!(problems, expected);
 }
+
+fn critical_problems(hub: &Hub) -> usize {
+    let problems = hub.status_now().problems(&Counters::default(), "today");
+    problems.iter().filter(|problem| problem.severity == Severity::Critical).count()
+}
+
+#[test]
+fn a_lone_worker_that_is_restarted_over_its_job_is_a_problem() {
+    let hub = Hub::new(declare_jobs);
+    hub.publish(msg("jobs/a", 1));
+    let [worker] = members(&hub);
+    hub.wait(20);
+    worker.vanish();
+    let [worker] = members(&hub);
+    hub.wait(5);
+    assert!(hub.problems()[0].starts_with("Group g (jobs/#) has finished no job since 1 attempt failed."));
+    worker.drain();
+    assert_eq!(hub.problems(), [""; 0]);
+}
+
+#[test]
+fn a_slow_worker_is_stuck_only_when_it_takes_much_longer_than_its_jobs_have() {
+    let hub = Hub::new(|config| config.sharing.defaults.max_inflight_messages = Some(1));
+    let [worker] = members(&hub);
+    let is_stuck_after = |seconds| {
+        hub.publish(msg("jobs/a", 1));
+        hub.wait(seconds);
+        let is_stuck = hub.status_now().groups.iter().flat_map(|it| &it.members).any(|it| it.is_stuck());
+        worker.drain();
+        is_stuck
+    };
+    assert_eq!([40, 40, 60, 130].map(is_stuck_after), [true, false, false, true]);
+}
+
+#[test]
+fn it_is_critical_if_every_message_fails_and_not_if_others_get_through() {
+    for retry_refused in [false, true] {
+        let hub = Hub::new(|config| config.sharing.defaults.retry_refused = retry_refused);
+        let [worker] = members(&hub);
+        hub.publish_numbers("jobs/a", 0..4);
+        let jobs = worker.take();
+        jobs[..3].iter().for_each(|job| worker.refuse(job, Reason::UNSPECIFIED));
+        assert_eq!(critical_problems(&hub), 1);
+        worker.ack(&jobs[3]);
+        assert_eq!(critical_problems(&hub), 0);
+    }
+    let hub = Hub::bridged(&["# out 1"], |_| {});
+    let mut remote = Remote::new(&hub);
+    for (topic, critical) in [("bad", 1), ("good", 0)] {
+        hub.publish(msg(topic, 1));
+        remote.serve(1, on_bad(Answer::Refuse(Reason::NOT_AUTHORIZED)));
+        assert_eq!(critical_problems(&hub), critical);
+    }
+}

@@ -244,3 +244,19 @@ fn the_list_is_bounded_and_keeps_those_that_are_down() {
     assert!(down.contains("sites are down: site000, site001,") && full.contains("is full"), "{down} {full}");
     assert_eq!(hub.logged(&["list of sites is full"]), 1);
 }
+
+#[test]
+fn sites_that_keep_losing_their_links_are_a_problem_and_many_share_a_sentence() {
+    let hub = Hub::default();
+    let connect_all = || list((0..10).map(|number| hub.connect(scripted_edge(&format!("s{number}")))));
+    for _ in 0..3 {
+        connect_all().iter().for_each(Peer::vanish);
+        hub.wait(1);
+    }
+    let _links = connect_all();
+    let problems = hub.problems();
+    assert_eq!(problems[0], "Site s0 keeps losing its link. It has been up for 0 s.");
+    assert_eq!(problems[3..], ["7 more sites have problems."]);
+    hub.wait(120);
+    assert_eq!(hub.problems(), [""; 0]);
+}

@@ -57,6 +57,15 @@ pub(super) fn losses(settings: &Settings, blocks: &[Block], seen: &Seen) -> Vec<
             ));
         }
     }
+    let sharing = &settings.broker.sharing;
+    let is_declared = |name: &str| name == "dead" || sharing.declared.iter().any(|group| group.name == name);
+    for (name, _) in
+        sharing.by_name.iter().filter(|(name, _)| !sharing.declared.is_empty() && !is_declared(name))
+    {
+        // Groups need not be declared, so this is a notice and not a warning.
+        let text = format!("there are settings for the group `{name}`, which no `share_group` line declares");
+        notes.push(Note::new(Level::Notice, None, text));
+    }
     let persistence = &settings.persistence;
     let has_queues = !blocks.is_empty() || !settings.broker.sharing.declared.is_empty();
     let mut warn = |option, text| notes.extend(seen.get(option).map(|place| place.warning(text)));

@@ -84,3 +84,10 @@ fn only_the_differences_that_affect_a_file_are_named() {
     assert!(!differences("persistence false").contains("stored"));
     assert!(!differences(&format!("{BRIDGE}start_type automatic")).contains("lazy"));
 }
+
+#[test]
+fn settings_for_a_group_that_may_be_misspelt_are_pointed_out() {
+    let notes_on = |name| notes(&format!("share_group workers jobs/#\nshare_retry_refused true {name}"));
+    assert_has(&notes_on("wrokers"), "the group `wrokers`, which no `share_group` line declares");
+    assert!(!notes_on("workers").contains("share_group"));
+}

@@ -86,7 +86,7 @@ impl Operator {
                 self.next = progress.next.map(|from| Command::PurgeDeadLetters { source, from });
             }
             (Command::Purge { .. }, Reply::Purged { deleted, .. }) => env.marks.count(Mark::Purged, deleted),
-            (Command::DeleteClient(_), Reply::Purged { .. }) => env.marks.hit(Mark::ClientDeleted),
+            (_, Reply::Deleted { .. }) => env.marks.hit(Mark::ClientDeleted),
             _ => {}
         }
         None

@@ -69,7 +69,7 @@ impl Broker {
     pub(super) fn delete_client(&mut self, client_id: &str) -> Result<Reply, Error> {
         let was_site = self.sites.forget(&mut self.cx, client_id.as_bytes());
         let id = match self.find_client(client_id) {
-            Err(_) if was_site => return Ok(Reply::Purged { deleted: 0, kept: 0 }),
+            Err(_) if was_site => return Ok(Reply::Deleted { messages: None, was_site }),
             found => found?,
         };
         let (session, deleted) = (&self.sessions[id], self.sessions[id].queue().total().len);
@@ -78,6 +78,6 @@ impl Broker {
         if self.sessions.contains(id) {
             self.end_session(id);
         }
-        Ok(Reply::Purged { deleted, kept: 0 })
+        Ok(Reply::Deleted { messages: Some(deleted), was_site })
     }
 }

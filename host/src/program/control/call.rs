@@ -1,6 +1,6 @@
 //! The command's end of the control socket.
 
-use std::io::{self, BufReader, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -13,7 +13,9 @@ use crate::program::progress::Progress;
 use crate::program::{Failure, failed};
 
 /// A broker that is working says so at least once a second.
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+const SILENCE: Duration = Duration::from_secs(3);
+const MOST_SILENCES: usize = 20;
+const NO_ANSWER: &str = "does not answer, and may still carry the command out";
 
 /// A connection to a running broker, for one request.
 pub(in crate::program) struct Call {
@@ -25,9 +27,8 @@ pub(in crate::program) struct Call {
 impl Call {
     /// `None` if no broker listens on the socket.
     pub fn connect(socket: &Path) -> Result<Option<Self>, Failure> {
-        let connected = control::connect(socket).and_then(|stream| {
-            stream.set_read_timeout(Some(LONGEST_SILENCE)).map(|()| BufReader::new(stream))
-        });
+        let connected = control::connect(socket)
+            .and_then(|stream| stream.set_read_timeout(Some(SILENCE)).map(|()| BufReader::new(stream)));
         let advice = match connected.as_ref().map_err(io::Error::kind) {
             // A broker that was killed leaves its socket behind.
             Err(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => return Ok(None),
@@ -74,13 +75,17 @@ impl Call {
 
     /// The next frame, or `None` after the last. It shows progress, and turns a failure into an error.
     fn next(&mut self) -> Result<Option<Frame<'_>>, Failure> {
+        for _ in 1..MOST_SILENCES {
+            if !self.stream.fill_buf().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                break;
+            }
+            self.progress.show(format_args!("The broker {NO_ANSWER}, even if you interrupt this."));
+        }
         let frame = Frame::read(&mut self.stream, &mut self.body).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => {
                 failed("the broker stopped before the command had finished")
             }
-            ErrorKind::WouldBlock => {
-                failed("the broker does not answer, and may still carry the command out")
-            }
+            ErrorKind::WouldBlock => failed(format!("the broker {NO_ANSWER}")),
             _ => failed(format!("cannot read the broker's answer: {error}")),
         })?;
         match frame {

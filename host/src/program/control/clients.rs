@@ -116,8 +116,14 @@ pub(super) fn disconnect(job: &mut Job<'_>, id: &str) -> Outcome {
 }
 
 pub(super) fn delete(job: &mut Job<'_>, id: &str) -> Outcome {
-    let Reply::Purged { deleted, .. } = job.change(Command::DeleteClient(id.into()))? else {
+    let Reply::Deleted { messages, was_site } = job.change(Command::DeleteClient(id.into()))? else {
         return Err(WRONG_REPLY.into());
     };
-    Ok(writeln!(job.out, "Deleted the session of {}, with {}.", Escaped(id), counted(deleted, "message"))?)
+    if let Some(messages) = messages {
+        writeln!(job.out, "Deleted the session of {}, with {}.", Escaped(id), counted(messages, "message"))?;
+    }
+    if was_site {
+        writeln!(job.out, "Removed {} from the list of sites.", Escaped(id))?;
+    }
+    Ok(())
 }

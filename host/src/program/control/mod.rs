@@ -87,8 +87,9 @@ pub(super) enum Client {
     },
     /// End one's connection and its session, with its subscriptions and queue
     Delete {
-        /// Its client identifier
-        id: String,
+        /// Its client identifier, or those of several
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
     },
 }
 

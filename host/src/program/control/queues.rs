@@ -103,7 +103,9 @@ fn take_dead_letters(job: &mut Job<'_>, verb: &str, command: impl Fn(Cursor) -> 
     let mut done = 0;
     let outcome = take_pages(job, verb, command, &mut done);
     let synced = job.sync();
-    writeln!(job.out, "{verb} {}.", counted(done, "dead letter"))?;
+    if done > 0 || outcome.is_ok() {
+        writeln!(job.out, "{verb} {}.", counted(done, "dead letter"))?;
+    }
     outcome.and(synced)
 }
 

@@ -87,7 +87,7 @@ impl Server {
             Request::Client(Client::List { json }) => clients::list(job, json),
             Request::Client(Client::Show { id, json }) => clients::show(job, id, json),
             Request::Client(Client::Disconnect { id }) => clients::disconnect(job, &id),
-            Request::Client(Client::Delete { id }) => clients::delete(job, &id),
+            Request::Client(Client::Delete { ids }) => ids.iter().try_for_each(|id| clients::delete(job, id)),
             Request::Bridge(Bridge::Retry { name }) => {
                 job.change(Command::RetryBridge(name.clone()))?;
                 Ok(writeln!(job.out, "Bridge {} is trying again.", Escaped(name))?)
