@@ -77,7 +77,7 @@ pub fn connect(dice: &mut Dice<'_>, version: Version) -> Vec<u8> {
     let mut properties =
         numbers(dice, &[(property::SESSION_EXPIRY, LIFETIMES), WINDOW, PACKET_SIZE, ALIASES]);
     hikyaku_property(dice, &mut properties, "hikyaku", &["edge"]);
-hikyaku_property(dice, &mut properties, "hikyaku", &["lazy"]);
+    hikyaku_property(dice, &mut properties, "hikyaku", &["lazy"]);
     let will_properties = dice
         .one_in(3)
         .then(|| numbers(dice, &[(property::WILL_DELAY, LIFETIMES), (property::MESSAGE_EXPIRY, LIFETIMES)]));
@@ -117,7 +117,7 @@ pub fn connack(dice: &mut Dice<'_>, version: Version) -> Vec<u8> {
     ];
     let mut properties = numbers(dice, &choices);
     hikyaku_property(dice, &mut properties, "hikyaku", &["hub"]);
-hikyaku_property(dice, &mut properties, "hikyaku", &["reports"]);
+    hikyaku_property(dice, &mut properties, "hikyaku", &["reports"]);
     hikyaku_property(dice, &mut properties, "hikyaku-store", &["0123456789abcdef", "00000000000000ff", "?"]);
     let reason = Reason(dice.rarely(8, &[0x84, 0x87, 0x88, 0x01, 0x85, 0x9B, 0x9C]).unwrap_or(0));
     let connack = ConnAck { session_present: dice.one_in(2), reason, properties: Properties(&properties) };
@@ -126,7 +126,9 @@ hikyaku_property(dice, &mut properties, "hikyaku", &["reports"]);
 
 /// From one to many copies of a PUBLISH, with packet identifiers in a row.
 pub fn publishes(dice: &mut Dice<'_>, version: Version) -> Vec<u8> {
-if dice.one_in(32) { return report(dice, version); }
+    if dice.one_in(32) {
+        return report(dice, version);
+    }
     let mut properties = Vec::new();
     if dice.one_in(3) {
         let choices = [(property::MESSAGE_EXPIRY, LIFETIMES), (property::TOPIC_ALIAS, &[1, 2, 11, 0][..])];
@@ -155,9 +157,14 @@ if dice.one_in(32) { return report(dice, version); }
 
 /// An edge's report with one problem, and perhaps a damaged byte.
 fn report(dice: &mut Dice<'_>, version: Version) -> Vec<u8> {
-let mut payload = *b"\x07\x7F\x03\x01\x01\x09a problem";
-if dice.one_in(2) { payload[dice.below(payload.len())] = dice.byte(); }
-encode(Packet::Publish(Publish { topic: b"$SYS/report", payload: &payload, ..Publish::default() }), version)
+    let mut payload = *b"\x07\x7F\x03\x01\x01\x09a problem";
+    if dice.one_in(2) {
+        payload[dice.below(payload.len())] = dice.byte();
+    }
+    encode(
+        Packet::Publish(Publish { topic: b"$SYS/report", payload: &payload, ..Publish::default() }),
+        version,
+    )
 }
 
 /// A SUBSCRIBE.
