@@ -14,6 +14,8 @@
 mod change;
 mod memory;
 mod record;
+#[cfg(feature = "store-suite")]
+pub mod suite;
 
 use alloc::vec::Vec;
 use core::fmt;
