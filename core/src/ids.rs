@@ -9,9 +9,29 @@ key! {
     pub ConnectionId
 }
 key!(pub(crate) SessionId);
+#[cfg(feature = "groups")]
 key!(pub(crate) GroupId);
 key!(pub(crate) BridgeId);
 key!(pub(crate) FilterId);
+
+/// Guards the code that only a broker with groups needs, so that a build without them leaves it out.
+pub(crate) const HAS_GROUPS: bool = cfg!(feature = "groups");
+
+/// A type with no values lets the compiler leave out every branch that has found a group.
+#[cfg(not(feature = "groups"))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct GroupId(core::convert::Infallible);
+
+#[cfg(not(feature = "groups"))]
+impl Key for GroupId {
+    fn wrap(_: crate::collections::RawKey) -> Self {
+        unreachable!("this build has no groups")
+    }
+
+    fn raw(self) -> crate::collections::RawKey {
+        match self.0 {}
+    }
+}
 
 /// Names one of a bridge's parked topics.
 pub(crate) type ParkedId = NonZeroU16;

@@ -6,8 +6,8 @@
 #![no_std]
 #![forbid(unsafe_code)]
 #![cfg_attr(
-    not(all(feature = "admin", feature = "store")),
-    allow(dead_code, unused_imports, reason = "only `Recovery` and commands use them")
+    not(all(feature = "admin", feature = "groups", feature = "service", feature = "store")),
+    allow(dead_code, unused_imports, reason = "only the features that are left out use them")
 )]
 
 extern crate alloc;

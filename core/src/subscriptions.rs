@@ -12,6 +12,7 @@ use crate::Config;
 use crate::budget::Budget;
 use crate::codec::{QoS, SubscriptionOptions};
 use crate::collections::{FewMap, Key, Slab, TextHasher};
+use crate::config::Limits;
 use crate::ids::{FilterId, Owner};
 use crate::store::DeliveryOptions;
 use crate::topic::{has_wildcard, levels, split_level};
@@ -82,6 +83,11 @@ impl Subscriptions {
     /// The most that adding a filter can cost.
     pub fn cost(filter: &[u8]) -> usize {
         filter.len() + NODE_COST * if has_wildcard(filter) { levels(filter).count() } else { 1 }
+    }
+
+    /// Whether the list of nodes can take a filter's without outgrowing the largest allocation.
+    pub fn has_slots_for(&self, limits: &Limits, filter: &[u8]) -> bool {
+        self.nodes.len() + levels(filter).count() <= limits.longest_list::<Node>()
     }
 
     pub fn bytes(&self) -> usize {

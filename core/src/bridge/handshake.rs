@@ -18,6 +18,7 @@ use crate::codec::{
 };
 use crate::connection::{CloseReason, Parameters, PeerLimits, Stage, USUAL_ALIASES};
 use crate::journal::Commit;
+use crate::session::Delivery;
 use crate::{Compression, ConnectionId, Instant, config};
 
 /// The windows on MQTT 3, where the remote broker cannot say what it takes. Mosquitto keeps 20 QoS 2 messages
@@ -126,6 +127,7 @@ impl Forwarder<'_> {
             (None, Version::V5) => (MQTT5_WINDOW, MQTT5_WINDOW),
             (None, _) => (MQTT3_WINDOW, MQTT3_QOS2_WINDOW),
         };
+        let window = usize::from(window).min(self.cx.config.limits.longest_list::<Delivery>()) as u16;
         bridge.is_to_hub = extension::has(connack.properties, extension::HUB);
         bridge.reporting = Reporting::agreed(connack);
         let alias_maximum = match bridge.is_to_hub {

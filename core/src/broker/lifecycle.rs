@@ -8,7 +8,7 @@ use crate::Config;
 use crate::codec::{Reason, Violation};
 use crate::connection::{CloseReason, Role};
 use crate::context::{Alarm, RunState, Timer};
-use crate::ids::SessionId;
+use crate::ids::{HAS_GROUPS, SessionId};
 
 /// How long a stop waits for the acknowledgements that are on their way, and how often it checks.
 const GRACE: Duration = Duration::from_secs(1);
@@ -16,7 +16,11 @@ const GRACE_STEP: Duration = Duration::from_millis(10);
 
 impl Broker {
     pub(super) fn configure(&mut self) {
-        self.groups.configure(&mut self.cx, &mut self.subscriptions);
+        if HAS_GROUPS {
+            self.groups.configure(&mut self.cx, &mut self.subscriptions);
+        } else if !self.cx.config.sharing.declared.is_empty() {
+            log!(self.cx, Error, "This build has no groups, so the declared ones collect nothing.");
+        }
         self.groups.keys().into_iter().for_each(|id| self.dispatcher(id).configured());
         self.configure_bridges();
         // Only now, as a bridge may have become a group's member.

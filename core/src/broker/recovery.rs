@@ -1,15 +1,18 @@
 //! Builds a broker from what its store holds.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::BinaryHeap;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::mem::take;
+
+use foldhash::fast::FixedState;
+use hashbrown::HashMap;
 
 use super::Broker;
 use crate::codec::QoS;
 use crate::context::{Context, HAS_ADMIN};
 use crate::dead_letter::LOST;
-use crate::ids::{GroupId, Owner, SessionId};
+use crate::ids::{GroupId, HAS_GROUPS, Owner, SessionId};
 use crate::journal::Commit;
 use crate::message::SharedMessage;
 use crate::queue::Entry;
@@ -36,17 +39,19 @@ use crate::{Arrival, Config, Instant, Message};
 /// ```
 pub struct Recovery {
     broker: Broker,
-    owners: BTreeMap<u64, Owner>,
+    owners: HashMap<u64, Owner, FixedState>,
     /// The order, key and value of records that belong to a session, group or bridge. They wait for `finish`, as their
     /// owner's record may come later.
     dependents: Vec<(u64, Vec<u8>, Vec<u8>)>,
     /// The records of parked topics and lanes, whose bridges may not have come yet.
     bridge_queues: Vec<(Vec<u8>, Vec<u8>)>,
     queues: Vec<QueueSummary>,
-    shared_bytes: BTreeMap<u64, u64>,
+    shared_bytes: HashMap<u64, u64, FixedState>,
     scratch: Vec<u64>,
     /// Sessions that a later one with the same client identifier has replaced.
     replaced: Vec<SessionId>,
+    /// The messages that stay in the store untouched, because they need a group and this build has none.
+    unowned: u64,
 }
 
 impl Recovery {
@@ -56,13 +61,14 @@ impl Recovery {
         broker.cx.last_arrival = Arrival::default().next(now);
         Self {
             broker,
-            owners: BTreeMap::new(),
+            owners: HashMap::default(),
             dependents: Vec::new(),
             bridge_queues: Vec::new(),
             queues: Vec::new(),
-            shared_bytes: BTreeMap::new(),
+            shared_bytes: HashMap::default(),
             scratch: Vec::new(),
             replaced: Vec::new(),
+            unowned: 0,
         }
     }
 
@@ -166,6 +172,7 @@ impl Recovery {
                 let id = broker.add_bridge(number, &name, &address, owes_retained);
                 Owner::Session(broker.bridges[id].session())
             }
+            Record::Group { .. } if !HAS_GROUPS => return Ok(()),
             Record::Group { name, filter, ended, .. } => {
                 let filter = Filter { share: Some(name), pattern: filter };
                 (Filter::parse(&filter.to_vec()) == Some(filter)).then_some(()).ok_or(Corrupt)?;
@@ -190,7 +197,7 @@ impl Recovery {
         for (key, value) in take(&mut self.bridge_queues) {
             Record::decode(&key, &value).into_iter().for_each(|record| self.bridge_queue(record));
         }
-        self.scratch.sort_unstable();
+        self.scratch = BinaryHeap::from(take(&mut self.scratch)).into_sorted_vec();
         for &queue in &self.scratch {
             self.broker.cx.journal.write(Change::Clear { queue });
             self.broker.cx.journal.delete(Record::Scratch { queue });
@@ -198,7 +205,7 @@ impl Recovery {
         for summary in take(&mut self.queues) {
             let is_wanted = summary.len > 0 || self.owners.contains_key(&summary.queue);
             if is_wanted && self.scratch.binary_search(&summary.queue).is_err() {
-                let owner = self.owner_of_queue(summary.queue);
+                let Some(owner) = self.owner_of_queue(summary.queue, summary.len) else { continue };
                 let (queue, cx) = self.broker.queue(owner);
                 queue.recover_tail(cx, &summary);
                 queue.count_shared(self.shared_bytes.get(&summary.queue).copied().unwrap_or(0));
@@ -211,7 +218,10 @@ impl Recovery {
             self.dependent(record, &mut orphaned_wills);
         }
         // Groups and bridges must be listening before anything is published.
-        let Self { mut broker, replaced, .. } = self;
+        let Self { mut broker, replaced, unowned, .. } = self;
+        if !HAS_GROUPS && unowned > 0 {
+            log!(broker.cx, Error, "{unowned} stored messages are kept for a build that has groups.");
+        }
         broker.last_recovered = broker.cx.last_arrival;
         broker.configure();
         for id in replaced {
@@ -260,17 +270,25 @@ impl Recovery {
         self.broker.groups.add(&mut self.broker.cx, Filter { share: Some(name), pattern }, number, is_durable)
     }
 
-    fn owner_of_queue(&mut self, number: u64) -> Owner {
-        let known = self.owners.get(&number).copied();
-        let owner = known.unwrap_or_else(|| Owner::Group(self.ended_group(LOST, &[], number, true)));
+    /// The owner of a queue in which `count` messages were found.
+    fn owner_of_queue(&mut self, number: u64, count: u64) -> Option<Owner> {
+        let owner = match self.owners.get(&number) {
+            Some(owner) => *owner,
+            None if HAS_GROUPS => Owner::Group(self.ended_group(LOST, &[], number, true)),
+            None => {
+                self.unowned = self.unowned.saturating_add(count);
+                return None;
+            }
+        };
         self.owners.insert(number, owner);
-        owner
+        Some(owner)
     }
 
     fn dependent(&mut self, record: Record<'_>, orphaned_wills: &mut Vec<DueWill>) {
         match record {
             Record::Loose { queue, position, options, message } => {
-                let (owner, message) = (self.owner_of_queue(queue), self.keep(message));
+                let Some(owner) = self.owner_of_queue(queue, 1) else { return };
+                let message = self.keep(message);
                 let (queue, cx) = self.broker.queue(owner);
                 queue.recover_loose(cx, Entry::new(message, options), position);
             }
@@ -343,6 +361,7 @@ impl Recovery {
         let (owner, group) = match (session, place) {
             (Some(id), _) if share.is_empty() => (Owner::Session(id), None),
             (Some(_), Some((group, _))) => (Owner::Group(group), Some(group)),
+            _ if !HAS_GROUPS => return self.unowned = self.unowned.saturating_add(1),
             _ => {
                 let pattern = place.map(|(group, _)| self.broker.groups[group].filter().pattern.to_vec());
                 let number = self.broker.cx.next_number();

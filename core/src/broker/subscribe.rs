@@ -7,7 +7,7 @@ use super::Broker;
 use crate::budget::Tier;
 use crate::codec::{Filters, QoS, Reason, Result, RetainHandling, Version, Violation};
 use crate::context::CHORE_STEPS;
-use crate::ids::{GroupId, Owner, SessionId};
+use crate::ids::{GroupId, HAS_GROUPS, Owner, SessionId};
 use crate::journal::Commit;
 use crate::log::Escaped;
 use crate::session::Session;
@@ -99,13 +99,19 @@ impl Broker {
                 + Subscriptions::cost(filter.pattern)
                 + self.groups.joining_cost(&self.cx, filter);
         }
+        let has_slots = || {
+            self.subscriptions.has_slots_for(limits, filter.pattern)
+                && self.groups.has_slot_for(&self.cx, filter)
+        };
         if topic::levels(filter.pattern).count() > limits.max_topic_levels {
             return Err(Violation::new(Reason::FILTER_INVALID, "it is deeper than max_topic_levels"));
+        } else if filter.share.is_some() && !HAS_GROUPS {
+            return Err(Reason::SHARED_NOT_SUPPORTED.into());
         } else if filter.share == Some(acl::BRIDGES) {
             return Err(Violation::new(Reason::FILTER_INVALID, "that ShareName is reserved"));
         } else if old.is_none() && session.subscription_count() >= limits.max_subscriptions {
             return Err(Violation::quota("max_subscriptions is reached"));
-        } else if !self.cx.budget.has_room(Tier::State, cost) {
+        } else if !self.cx.budget.has_room(Tier::State, cost) || (old.is_none() && !has_slots()) {
             return Err(Violation::NO_MEMORY);
         } else if is_failing && is_change {
             return Err(Violation::quota("the store cannot be written"));
@@ -132,11 +138,13 @@ impl Broker {
 
     /// Adds or replaces a subscription, in memory.
     pub(super) fn add_subscription(&mut self, id: SessionId, filter: Filter<'_>, subscription: Subscription) {
-        if filter.share.is_some() {
+        if filter.share.is_none() {
+            self.sessions[id].subscribe(&mut self.cx, &mut self.subscriptions, filter.pattern, subscription);
+        } else if HAS_GROUPS {
             let group = self.groups.find_or_open(&mut self.cx, &mut self.subscriptions, filter);
             self.dispatcher(group).join(id, subscription);
         } else {
-            self.sessions[id].subscribe(&mut self.cx, &mut self.subscriptions, filter.pattern, subscription);
+            log!(self.cx, Error, "This build has no groups, so '{}' gets nothing.", Escaped(filter.to_vec()));
         }
     }
 

@@ -50,6 +50,40 @@ pub struct Limits {
     pub max_keepalive: Option<u16>,
 }
 
+impl Limits {
+    /// For a microcontroller with a heap of 64 KiB: eight clients, and packets of 2 KiB.
+    pub fn small() -> Self {
+        Self {
+            memory_limit: 32 * KIB,
+            max_packet_size: 2 * KIB,
+            max_connect_size: 512,
+            max_topic_levels: 16,
+            max_subscriptions: 32,
+            max_inflight_bytes: Some(KIB as u64),
+            receive_maximum: 16,
+            global_max_connections: Some(8),
+            global_max_clients: 16,
+            connect_timeout: Duration::from_secs(10),
+            ..Self::default()
+        }
+    }
+
+    /// The most bytes that peers can make the core ask the allocator for at once: a quarter of `memory_limit`, or
+    /// five packets if that is more. The tables of connections and sessions have limits of their own.
+    ///
+    /// With a store, set [`max_inflight_bytes`](Self::max_inflight_bytes) too. When a group ends or becomes durable, all that
+    /// its members have in flight is written in one batch, which may be larger than this.
+    pub fn largest_allocation(&self) -> usize {
+        (self.memory_limit / 4).max(self.max_packet_size.saturating_mul(5))
+    }
+
+    /// The most items in a list that must fit the largest allocation, and may have grown by half.
+    #[inline]
+    pub(crate) fn longest_list<T>(&self) -> usize {
+        self.largest_allocation() / (size_of::<T>() * 3 / 2 + 1)
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {

@@ -118,6 +118,7 @@ impl Connection {
             (property::SERVER_KEEP_ALIVE, keep_alive.into(), keep_alive != connect.keep_alive),
             (property::MAXIMUM_QOS, listener.max_qos as u32, listener.max_qos < QoS::ExactlyOnce), // [MQTT-3.2.2-9]
             (property::RETAIN_AVAILABLE, 0, !cx.config.retain_available),
+            (property::SHARED_AVAILABLE, 0, !crate::ids::HAS_GROUPS),
         ];
         let mut properties = Vec::new();
         for (property, number, _) in numbers.into_iter().filter(|(.., is_needed)| *is_needed) {

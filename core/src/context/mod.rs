@@ -3,7 +3,7 @@
 /// Logs a line, if its level is wanted.
 macro_rules! log {
     ($cx:expr, $level:ident, $($format:tt)*) => {
-        if $cx.config.log_types.contains($crate::log::Level::$level) {
+        if const { $crate::log::Level::$level.is_built() } && $cx.config.log_types.contains($crate::log::Level::$level) {
             $cx.actions.log($crate::log::Level::$level, $cx.budget.limit(), format_args!($($format)*));
         }
     };
@@ -112,6 +112,14 @@ impl Context {
     #[inline]
     pub fn is_store_congested(&self) -> bool {
         self.journal.is_congested(&self.budget)
+    }
+
+    /// Whether a record of this size may join the batch, whose buffer may be twice as large as its contents.
+    #[inline]
+    pub fn has_room_for_record(&self, size: usize) -> bool {
+        let unflushed = self.journal.unflushed_bytes();
+        self.journal.has_room(&self.budget, size)
+            && (unflushed == 0 || unflushed + size <= self.config.limits.largest_allocation() / 2)
     }
 
     /// Whether one more line about a single topic may be logged. Peers can make up any number of topics.

@@ -49,6 +49,11 @@ impl Turn {
         self.steps >= STEPS
     }
 
+    /// Leaves all further work to the next turn.
+    pub fn end(&mut self) {
+        self.steps = self.steps.max(STEPS);
+    }
+
     /// Whether a packet that may cause much work can be handled now. A turn that is over still takes the first
     /// packet of each read, for a while, so that a quiet client does not queue behind busy ones.
     #[inline]

@@ -13,7 +13,7 @@ use crate::config::WhenFull;
 use crate::connection::Connection;
 use crate::context::{Context, Timer};
 use crate::dead_letter::LOST;
-use crate::ids::{GroupId, Owner};
+use crate::ids::{GroupId, HAS_GROUPS, Owner};
 use crate::log::Escaped;
 use crate::queue::Queue;
 use crate::session::Session;
@@ -38,7 +38,7 @@ fn hash(cx: &Context, filter: Filter<'_>) -> u64 {
 
 impl Groups {
     pub fn find(&self, cx: &Context, filter: Filter<'_>) -> Option<GroupId> {
-        filter.share?;
+        filter.share.filter(|_| HAS_GROUPS)?;
         self.by_filter.find(hash(cx, filter), |id| self[*id].filter() == filter).copied()
     }
 
@@ -66,9 +66,16 @@ impl Groups {
         groups.next().filter(|_| groups.next().is_none() && name != LOST)
     }
 
+    /// Whether the table has this group, or can take it without outgrowing the largest allocation.
+    pub fn has_slot_for(&self, cx: &Context, filter: Filter<'_>) -> bool {
+        filter.share.is_none()
+            || self.len() < cx.config.limits.longest_list::<Group>()
+            || self.find(cx, filter).is_some()
+    }
+
     /// The most memory that joining can take, beyond that of the filter.
     pub fn joining_cost(&self, cx: &Context, filter: Filter<'_>) -> usize {
-        let Some(name) = filter.share else { return 0 };
+        let Some(name) = filter.share.filter(|_| HAS_GROUPS) else { return 0 };
         let is_sticky = cx.config.sharing.settings(name).strategy.is_sticky();
         let group = if self.find(cx, filter).is_some() { 0 } else { Group::cost_of(filter) };
         MEMBER_COST + group + if is_sticky { Ring::MEMBER_COST } else { 0 }

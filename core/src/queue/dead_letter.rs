@@ -9,6 +9,7 @@ use crate::acl::is_dead_letter;
 use crate::codec::{QoS, Reason};
 use crate::context::{Context, HAS_ADMIN};
 use crate::dead_letter::valid_text;
+use crate::ids::HAS_GROUPS;
 use crate::log::Escaped;
 use crate::status::{Loss, ParkReason};
 use crate::{DeadLetter, Message};
@@ -57,7 +58,11 @@ impl DeadLetterReason {
             Self::Parked(_) => cx.may_log_topic(),
             _ => true,
         };
-        if is_logged {
+        if !HAS_GROUPS {
+            // No group keeps the letter, so every build logs each one.
+            let topic = Escaped(message.topic);
+            log!(cx, Error, "A message on '{topic}' for {owner} is given up: {self}. Only $dead/# gets it.");
+        } else if is_logged {
             log!(cx, Warning, "A message on '{}' for {owner} is given up: {self}.", Escaped(message.topic));
         }
         if is_dead_letter(message.topic) {

@@ -155,7 +155,7 @@ impl Queue {
         self.has_skipped() || (self.has_tail() && self.head.back().is_some_and(is_early))
     }
 
-    pub fn head(&self) -> impl Iterator<Item = &Entry> {
+    pub fn head(&self) -> impl ExactSizeIterator<Item = &Entry> {
         self.head.iter()
     }
 

@@ -50,6 +50,16 @@ fn default_limit(cx: &Context, held: u64) -> u64 {
 }
 
 impl QueueLevel {
+    /// Without a store a queue's entries are all in one list, so it is also full once that is as long as a list may be.
+    #[inline]
+    fn new(cx: &Context, held: Amount, limit: u64) -> Self {
+        let most = cx.config.limits.longest_list::<super::Entry>().max(1) as u64;
+        if held.len < most || cx.journal.has_store() {
+            return Self { held, limit };
+        }
+        Self { held, limit: limit.min(held.bytes / held.len * most) }
+    }
+
     /// Clients have half of the store, whatever groups and bridges hold. Offline clients give way when that is used
     /// up, so they do not count against those that are online.
     #[inline]
@@ -63,18 +73,18 @@ impl QueueLevel {
                     .max(least(cx))
             }
         };
-        Self { held, limit: cx.config.limits.max_session_bytes.min(available) }
+        Self::new(cx, held, cx.config.limits.max_session_bytes.min(available))
     }
 
     #[inline]
     pub fn of_group(cx: &Context, held: Amount, max_bytes: u64) -> Self {
-        Self { held, limit: max_bytes.min(default_limit(cx, held.bytes)) }
+        Self::new(cx, held, max_bytes.min(default_limit(cx, held.bytes)))
     }
 
     /// Dead letters have room of their own, so that making one frees room in the queue that it leaves.
     pub fn of_dead_letters(cx: &Context, held: Amount, max_bytes: u64) -> Self {
         let in_memory = cx.config.limits.max_memory_queue_bytes.min(cx.budget.limit() as u64 / 16);
-        Self { held, limit: max_bytes.min(cx.journal.capacity().map_or(in_memory, |capacity| capacity / 4)) }
+        Self::new(cx, held, max_bytes.min(cx.journal.capacity().map_or(in_memory, |capacity| capacity / 4)))
     }
 
     #[inline]
@@ -84,7 +94,7 @@ impl QueueLevel {
             Some(bytes) => bytes.min(share_of_memory(cx, held.bytes)),
             None => default_limit(cx, held.bytes),
         };
-        Self { held, limit }
+        Self::new(cx, held, limit)
     }
 
     /// The level of a lane that holds this much of a bridge's. If there are other lanes, it leaves them room.

@@ -110,6 +110,7 @@ impl Session {
             None => Tier::Backlog,
         };
         (held == 0 || held + size <= cx.config.limits.max_qos0_bytes)
+            && self.queue().head().len() < cx.config.limits.longest_list::<Entry>()
             && cx.budget.has_room(tier, size + MESSAGE_OVERHEAD + size_of::<(Entry, State)>())
             && !self.is_over_max_queued(cx, size)
     }

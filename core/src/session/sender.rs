@@ -259,7 +259,7 @@ impl<'a, P: SendPolicy> Sender<'a, P> {
             QoS::AtLeastOnce => !entry.is_stored() && group.is_none() && self.session.queue().is_durable(),
             QoS::ExactlyOnce => is_durable,
         };
-        if is_stored && !self.cx.journal.has_room(&self.cx.budget, entry.message.len()) {
+        if is_stored && !self.cx.has_room_for_record(entry.message.len()) {
             return Err((entry, SendError::NoMemory));
         }
         if options.qos > QoS::AtMostOnce {
