@@ -1,0 +1,14 @@
+/* The board has 2 MiB of flash. The second MiB is the broker's store. */
+MEMORY
+{
+  FLASH : ORIGIN = 0x10000000, LENGTH = 1024K
+  RAM   : ORIGIN = 0x20000000, LENGTH = 512K
+}
+
+/* The boot ROM looks for the image's definition in its first 4 KiB. */
+SECTIONS
+{
+  .start_block : ALIGN(4) { KEEP(*(.start_block)); } > FLASH
+} INSERT AFTER .vector_table;
+
+_stext = ALIGN(ADDR(.start_block) + SIZEOF(.start_block), 8);
