@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::net::Shutdown;
 use std::thread;
 
-use hikyaku_blackbox::{Message, eventually};
+use hikyaku_blackbox::eventually;
+use hikyaku_core::config::Limits;
 
 use crate::{Board, cut_link};
 
@@ -71,21 +72,25 @@ fn publish(first: u8, topic: &str, number: usize) -> Vec<u8> {
     packet(first, &[&string(topic), if first & 6 == 0 { &[] } else { &id }, &[0], filler(number).as_bytes()])
 }
 
+/// Sends bytes on a new connection, and reads until the board closes it. Returns their number.
+fn send_all(board: &Board, bytes: &[u8]) -> usize {
+    // A connection that found no socket free hears nothing, and is made again.
+    eventually("the board to answer", || {
+        assert!(!board.qemu.output().contains("panicked"));
+        let (mut stream, mut answer) = (board.login("").dial(), Vec::new());
+        // The board may hang up at any point.
+        _ = stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write));
+        _ = io::copy(&mut stream, &mut answer);
+        !answer.is_empty()
+    });
+    bytes.len()
+}
+
 /// Each connection sends all its steps and acknowledges nothing. Returns the number of bytes in them.
 fn flood(board: &Board, step: &(impl Fn(usize) -> Vec<u8> + Sync)) -> usize {
     let connection = |number: usize| {
         let steps = (number * STEPS_EACH..).take(STEPS_EACH).flat_map(step);
-        let bytes: Vec<u8> = connect(number).into_iter().chain(steps).collect();
-        // A connection that found no socket free hears nothing, and is made again.
-        eventually("the board to answer", || {
-            assert!(!board.qemu.output().contains("panicked"));
-            let (mut stream, mut answer) = (board.login("").dial(), Vec::new());
-            // The board may hang up at any point.
-            _ = stream.write_all(&bytes).and_then(|()| stream.shutdown(Shutdown::Write));
-            _ = io::copy(&mut stream, &mut answer);
-            !answer.is_empty()
-        });
-        bytes.len()
+        send_all(board, &Vec::from_iter(connect(number).into_iter().chain(steps)))
     };
     thread::scope(|scope| {
         let flooder = |first| {
@@ -110,11 +115,10 @@ fn survives(name: &str, attack: impl FnOnce(&Board) -> usize) {
     let before = board.qemu.output().matches(" of stack.").count();
     eventually("a report of the peaks", || board.qemu.output().matches(" of stack.").count() > before);
     let output = board.qemu.output();
-    println!(
-        "{name}, {} KiB: {}",
-        bytes >> 10,
-        output.lines().rfind(|it| it.ends_with(" of stack.")).unwrap()
-    );
+    let peaks = output.lines().rfind(|it| it.ends_with(" of stack.")).unwrap();
+    println!("{name}, {} KiB: {peaks}", bytes >> 10);
+    let largest: usize = peaks.split(' ').nth(2).unwrap().parse().unwrap();
+    assert!(largest <= Limits::small().largest_allocation(), "{name}: {peaks}");
 }
 
 #[test]
@@ -139,14 +143,15 @@ fn it_survives_all_floods_together() {
 #[ignore = "needs QEMU, socat and the image that .ci/embedded builds"]
 fn it_survives_a_client_that_fragments_the_heap() {
     let round = |board: &Board, (size, pin): (usize, usize)| {
-        let mut client = board.client("splinter");
-        // What is never acknowledged stays until its group ends.
-        _ = client.try_subscribe("$share/g/large", 1);
-        let pair = |number: &usize| {
-            let pin = Message::new(&format!("{size}/{number}"), vec![0; pin], 1).retained();
-            client.is_taken_at_once(Message::new("large", vec![0; size], 1)) && client.is_taken_at_once(pin)
+        let pair = |number: u8| {
+            let message = |first, topic: &str, id, len| {
+                packet(first, &[&string(topic), &[id, number, 0], &vec![0; len]])
+            };
+            [message(0x32, "large", 1, size), message(0x33, &format!("{size}/{number}"), 2, pin)].concat()
         };
-        (0..).take_while(pair).count() * (size + pin)
+        // What is never acknowledged stays until its group ends.
+        let start = [connect(1), subscribe(&["$share/g/large"], 1)].concat();
+        send_all(board, &Vec::from_iter(start.into_iter().chain((0..40).flat_map(pair))))
     };
     let rounds = [(1000, 150), (1400, 300), (1800, 0), (2000, 0)];
     survives("fragments", |board| rounds.into_iter().map(|sizes| round(board, sizes)).sum());

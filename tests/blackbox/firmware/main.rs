@@ -3,10 +3,12 @@
 #![cfg(unix)]
 
 mod floods;
+mod store;
 
 use std::process::Command;
 
 use hikyaku_blackbox::{Client, Link, Login, Port, Process, Program, Version, eventually, numbers, run};
+use tempfile::NamedTempFile;
 
 const IMAGE: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
@@ -16,11 +18,23 @@ const IMAGE: &str = concat!(
 struct Board {
     qemu: Process,
     port: Port,
+    /// The memory that stands for the board's flash.
+    flash: NamedTempFile,
 }
 
 impl Board {
     /// Starts the firmware. Its bridge reaches the far end of `link`.
     fn start(link: &Link) -> Self {
+        Self::start_on(NamedTempFile::new().unwrap(), link)
+    }
+
+    /// Kills QEMU, and starts another that has nothing of it but the flash.
+    fn reset(self, link: &Link) -> Self {
+        drop(self.qemu);
+        Self::start_on(self.flash, link)
+    }
+
+    fn start_on(flash: NamedTempFile, link: &Link) -> Self {
         let port = Port::reserve();
         // With `cmd`, QEMU makes a new connection for each of the guest's.
         let network = format!(
@@ -28,12 +42,18 @@ impl Board {
              guestfwd=tcp:10.0.2.100:1883-cmd:socat -lf /dev/null STDIO TCP:127.0.0.1:{}",
             link.port
         );
-        let machine = "-M mps2-an385 -display none -monitor none -serial stdio -no-reboot".split(' ');
+        let memory =
+            format!("memory-backend-file,id=psram,size=16M,share=on,mem-path={}", flash.path().display());
+        let machine =
+            "-M mps2-an385,memory-backend=psram -display none -monitor none -serial stdio -no-reboot"
+                .split(' ');
         let qemu = Process::spawn(
-            Command::new("qemu-system-arm").args(machine).args(["-kernel", IMAGE, "-nic", &network]),
+            Command::new("qemu-system-arm")
+                .args(machine)
+                .args(["-object", &memory, "-kernel", IMAGE, "-nic", &network]),
         );
         qemu.wait_for("Hikyaku is running.");
-        Self { qemu, port }
+        Self { qemu, port, flash }
     }
 
     fn login(&self, id: &str) -> Login {

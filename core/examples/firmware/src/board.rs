@@ -1,11 +1,13 @@
 //! The MPS2 AN385 board's clock and console.
 
-use core::cell::Cell;
+use core::cell::{Cell, RefCell};
 use core::fmt::{self, Write};
+use core::task::Waker;
 
 use cortex_m::interrupt::{self, Mutex};
 use cortex_m::peripheral::syst::SystClkSource;
-use hikyaku_core::Instant;
+use embassy_sync::waitqueue::AtomicWaker;
+use embassy_time_queue_utils::Queue;
 
 use crate::ethernet::Ethernet;
 
@@ -20,7 +22,28 @@ const UART_CONTROL: Register = unsafe { Register::at(0x4000_4008) };
 // SAFETY: as above.
 const UART_DIVISOR: Register = unsafe { Register::at(0x4000_4010) };
 
-static MILLISECONDS: Mutex<Cell<u64>> = Mutex::new(Cell::new(0));
+/// It is woken every millisecond. A board that must save power would wake its network on an interrupt instead.
+pub static TICK: AtomicWaker = AtomicWaker::new();
+
+struct Clock {
+    milliseconds: Mutex<Cell<u64>>,
+    timers: Mutex<RefCell<Queue>>,
+}
+
+embassy_time_driver::time_driver_impl!(static CLOCK: Clock = Clock {
+    milliseconds: Mutex::new(Cell::new(0)),
+    timers: Mutex::new(RefCell::new(Queue::new())),
+});
+
+impl embassy_time_driver::Driver for Clock {
+    fn now(&self) -> u64 {
+        interrupt::free(|section| self.milliseconds.borrow(section).get())
+    }
+
+    fn schedule_wake(&self, at: u64, waker: &Waker) {
+        interrupt::free(|section| self.timers.borrow(section).borrow_mut().schedule_wake(at, waker));
+    }
+}
 
 /// A peripheral's 32-bit register.
 #[derive(Clone, Copy)]
@@ -62,12 +85,12 @@ pub fn start() -> Ethernet {
 
 #[cortex_m_rt::exception]
 fn SysTick() {
-    interrupt::free(|section| MILLISECONDS.borrow(section).update(|count| count + 1));
-}
-
-/// The time since the start.
-pub fn now() -> Instant {
-    Instant::from_millis(interrupt::free(|section| MILLISECONDS.borrow(section).get()))
+    interrupt::free(|section| {
+        let milliseconds = CLOCK.milliseconds.borrow(section);
+        milliseconds.update(|count| count + 1);
+        CLOCK.timers.borrow(section).borrow_mut().next_expiration(milliseconds.get());
+    });
+    TICK.wake();
 }
 
 struct Console;

@@ -1,13 +1,13 @@
 //! A polled LAN9118. It relies on QEMU's model, which needs no reset or PHY setup and is never busy.
 
-use smoltcp::phy::{Device, DeviceCapabilities, RxToken, TxToken};
-use smoltcp::time::Instant;
-use smoltcp::wire::EthernetAddress;
+use core::task::Context;
 
-use crate::board::Register;
+use embassy_net::driver::{Capabilities, Driver, HardwareAddress, LinkState, RxToken, TxToken};
+
+use crate::board::{Register, TICK};
 
 /// The address that QEMU gives the controller.
-pub const ADDRESS: EthernetAddress = EthernetAddress([0x52, 0x54, 0x00, 0x12, 0x34, 0x56]);
+const ADDRESS: [u8; 6] = [0x52, 0x54, 0x00, 0x12, 0x34, 0x56];
 
 const LONGEST_FRAME: usize = 1514;
 const CRC_LEN: usize = 4;
@@ -45,11 +45,12 @@ impl Ethernet {
     }
 }
 
-impl Device for Ethernet {
+impl Driver for Ethernet {
     type RxToken<'a> = Received<'a>;
     type TxToken<'a> = Outgoing<'a>;
 
-    fn receive(&mut self, _: Instant) -> Option<(Received<'_>, Outgoing<'_>)> {
+    fn receive(&mut self, context: &mut Context<'_>) -> Option<(Received<'_>, Outgoing<'_>)> {
+        TICK.register(context.waker());
         let waiting_frames = RX_FIFO_LEVEL.read() >> 16 & 0xFF;
         if waiting_frames == 0 {
             return None;
@@ -61,26 +62,35 @@ impl Device for Ethernet {
                 *place = word;
             }
         }
-        // A frame that is too long is passed on as empty, which smoltcp ignores.
-        let frame = self.received.as_flattened().get(..len.saturating_sub(CRC_LEN)).unwrap_or_default();
+        // A frame that is too long is passed on as empty, which the stack ignores.
+        let frame =
+            self.received.as_flattened_mut().get_mut(..len.saturating_sub(CRC_LEN)).unwrap_or_default();
         Some((Received(frame), Outgoing(&mut self.outgoing)))
     }
 
-    fn transmit(&mut self, _: Instant) -> Option<Outgoing<'_>> {
+    fn transmit(&mut self, _: &mut Context<'_>) -> Option<Outgoing<'_>> {
         Some(Outgoing(&mut self.outgoing))
     }
 
-    fn capabilities(&self) -> DeviceCapabilities {
-        let mut capabilities = DeviceCapabilities::default();
+    fn link_state(&mut self, _: &mut Context<'_>) -> LinkState {
+        LinkState::Up
+    }
+
+    fn hardware_address(&self) -> HardwareAddress {
+        HardwareAddress::Ethernet(ADDRESS)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
         capabilities.max_transmission_unit = LONGEST_FRAME;
         capabilities
     }
 }
 
-pub struct Received<'a>(&'a [u8]);
+pub struct Received<'a>(&'a mut [u8]);
 
 impl RxToken for Received<'_> {
-    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, read: F) -> R {
         read(self.0)
     }
 }

@@ -1,4 +1,4 @@
-//! Hikyaku on a Cortex-M3, with smoltcp: eight clients, and a bridge to a hub. See `docs/porting.md`.
+//! Hikyaku on a Cortex-M3, with Embassy: eight clients, a store, and a bridge to a hub. See `docs/porting.md`.
 
 #![no_std]
 #![no_main]
@@ -13,38 +13,30 @@ macro_rules! println {
 }
 
 mod board;
-mod driver;
 mod ethernet;
+mod flash;
 mod memory;
 
 use alloc::vec;
 use core::time::Duration;
 
-use hikyaku_core::codec::Version;
-use hikyaku_core::config::{Address, Bridge, Limits, Restart};
-use hikyaku_core::{Broker, Config};
+use embassy_executor::Spawner;
+use embassy_net::{Ipv4Address, Ipv4Cidr, Runner, StackResources, StaticConfigV4};
+use embassy_time::Timer;
+use hikyaku_embassy::config::{Address, Bridge, Config, Limits, Restart};
+use hikyaku_embassy::{Broker, Buffers, Options, Version};
+use static_cell::{ConstStaticCell, StaticCell};
 
-use self::driver::{Buffers, Driver};
+use self::ethernet::Ethernet;
+use self::flash::Flash;
 
-const CLIENTS: usize = 8;
+/// Eight for clients, two that answer while others are closing or all clients are in, and one for the bridge.
+const SOCKETS: usize = 11;
 
 /// The board has no source of randomness. Take this from the one on yours.
 const SEED: u64 = 0x6869_6B79_616B_7521;
 
 fn config() -> Config {
-    let limits = Limits {
-        // The rest of the heap is for what is not charged to this, and for the gaps between allocations.
-        memory_limit: 40 << 10,
-        max_packet_size: 2048,
-        max_connect_size: 512,
-        max_topic_levels: 16,
-        max_subscriptions: 32,
-        receive_maximum: 16,
-        global_max_connections: Some(CLIENTS),
-        global_max_clients: 2 * CLIENTS,
-        connect_timeout: Duration::from_secs(10),
-        ..Limits::default()
-    };
     let rules = [r#"sensor/# out 2 "" site/"#, r#"command/# in 2 "" site/"#];
     let hub = Bridge {
         addresses: vec![Address { host: "10.0.2.100".into(), port: 1883 }],
@@ -53,30 +45,49 @@ fn config() -> Config {
         restart_timeout: Restart { base: Duration::from_secs(1), ..Restart::default() },
         ..Bridge::new("hub", "firmware")
     };
-    Config { limits, bridges: vec![hub], sys_interval: None, ..Config::default() }
+    Config { limits: Limits::small(), bridges: vec![hub], sys_interval: None, ..Config::default() }
 }
 
-#[cortex_m_rt::entry]
-fn main() -> ! {
-    // `entry` turns this into a `&'static mut`.
-    static mut BUFFERS: Buffers = [[[0; _]; _]; _];
+#[embassy_executor::main]
+async fn main(spawner: Spawner) {
+    static RESOURCES: StaticCell<StackResources<SOCKETS>> = StaticCell::new();
+    static BUFFERS: ConstStaticCell<[Buffers; SOCKETS]> = ConstStaticCell::new([Buffers::EMPTY; _]);
 
     memory::start();
-    let device = board::start();
-    let mut driver = Driver::new(Broker::new(config(), SEED, board::now()), device, BUFFERS, SEED);
-    let mut report_due = board::now();
-    println!("Hikyaku is running.");
+    let address = Ipv4Cidr::new(Ipv4Address::new(10, 0, 2, 15), 24);
+    let network = embassy_net::Config::ipv4_static(StaticConfigV4 {
+        address,
+        gateway: None,
+        dns_servers: Default::default(),
+    });
+    let (stack, runner) =
+        embassy_net::new(board::start(), network, RESOURCES.init_with(StackResources::new), SEED);
+    spawner.spawn(run_network(runner).expect("it is spawned once"));
+    spawner.spawn(report_memory().expect("it is spawned once"));
+
+    let mut options = Options::new(SEED);
+    options.has_gap = memory::has_gap;
+    options.log = |_, line| println!("{line}");
+    // SAFETY: `main` runs once.
+    match Broker::with_flash(config(), options, unsafe { Flash::take() }).await {
+        Ok(broker) => {
+            println!("Hikyaku is running.");
+            broker.run(stack, BUFFERS.take()).await
+        }
+        Err(error) => println!("Hikyaku cannot start: {error}."),
+    }
+}
+
+#[embassy_executor::task]
+async fn run_network(mut runner: Runner<'static, Ethernet>) {
+    runner.run().await
+}
+
+#[embassy_executor::task]
+async fn report_memory() {
     loop {
-        let now = board::now();
-        if now >= report_due {
-            memory::report();
-            report_due = now + Duration::from_secs(2);
-        }
-        if !driver.turn(now) {
-            // Until the next millisecond. A board that must save power would sleep until a frame comes,
-            // or the earlier of `Broker::deadline` and `Interface::poll_at`.
-            cortex_m::asm::wfi();
-        }
+        memory::report();
+        Timer::after_secs(2).await;
     }
 }
 

@@ -2,6 +2,7 @@
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::mem::MaybeUninit;
+
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
@@ -13,7 +14,12 @@ const HEAP_SIZE: usize = 64 << 10;
 static mut ARENA: [MaybeUninit<u8>; HEAP_SIZE] = [MaybeUninit::uninit(); _];
 
 #[global_allocator]
-static HEAP: Heap = Heap { inner: LlffHeap::empty(), peak: AtomicUsize::new(0), reach: AtomicUsize::new(0) };
+static HEAP: Heap = Heap {
+    inner: LlffHeap::empty(),
+    peak: AtomicUsize::new(0),
+    reach: AtomicUsize::new(0),
+    largest: AtomicUsize::new(0),
+};
 
 struct Heap {
     inner: LlffHeap,
@@ -21,6 +27,8 @@ struct Heap {
     peak: AtomicUsize,
     /// How far into the arena they ever went. With first fit, a heap of this size would have done.
     reach: AtomicUsize,
+    /// The largest single allocation.
+    largest: AtomicUsize,
 }
 
 // SAFETY: every call goes to the inner heap unchanged.
@@ -28,6 +36,10 @@ unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises are the same.
         let block = unsafe { self.inner.alloc(layout) };
+        if block.is_null() {
+            println!("The heap has no block of {} bytes, with {} in use.", layout.size(), self.inner.used());
+        }
+        self.largest.fetch_max(layout.size(), Relaxed);
         self.peak.fetch_max(self.inner.used(), Relaxed);
         self.reach
             .fetch_max((block.addr() + layout.size()).saturating_sub((&raw const ARENA).addr()), Relaxed);
@@ -46,14 +58,14 @@ pub fn start() {
     unsafe { HEAP.inner.init(&raw mut ARENA as usize, HEAP_SIZE) }
 }
 
-/// Whether the heap has a gap that is ample for one step of the broker. The budget counts bytes, and
-/// cannot see how they are scattered.
-pub fn has_reserve() -> bool {
-    let reserve = Layout::new::<[u8; 8 << 10]>();
-    // SAFETY: the layout is not empty.
-    let block = NonNull::new(unsafe { HEAP.inner.alloc(reserve) });
-    // SAFETY: the block has just come from this heap, with this layout.
-    block.map(|block| unsafe { HEAP.inner.dealloc(block.as_ptr(), reserve) }).is_some()
+/// Whether the heap has a free block of this size. Asking does not count towards the peaks.
+pub fn has_gap(size: usize) -> bool {
+    Layout::array::<u8>(size.max(1)).is_ok_and(|layout| {
+        // SAFETY: the layout is not empty.
+        let block = NonNull::new(unsafe { HEAP.inner.alloc(layout) });
+        // SAFETY: the block has just come from this heap, with this layout.
+        block.map(|block| unsafe { HEAP.inner.dealloc(block.as_ptr(), layout) }).is_some()
+    })
 }
 
 /// The most bytes of stack that have been used: those that no longer have the paint from the reset.
@@ -70,6 +82,9 @@ fn stack_peak() -> usize {
 
 /// Prints the most heap and stack that have been used.
 pub fn report() {
-    let (heap, reach) = (HEAP.peak.load(Relaxed), HEAP.reach.load(Relaxed));
-    println!("Peak bytes: {heap} of heap, {reach} with its gaps, {} of stack.", stack_peak());
+    let [heap, reach, largest] = [&HEAP.peak, &HEAP.reach, &HEAP.largest].map(|gauge| gauge.load(Relaxed));
+    println!(
+        "Peak bytes: {largest} in one block, {heap} of heap, {reach} with its gaps, {} of stack.",
+        stack_peak()
+    );
 }
