@@ -14,7 +14,8 @@ use tempfile::TempDir;
 use self::rig::{BOARD, LINUX, in_namespace, log_has, shell, wait_for_log};
 
 fn small() -> Config {
-    Config { limits: Limits::small(), ..Config::default() }
+    // The other tests bring in the core's `$SYS`, which firmware does not have, and these limits have no room for.
+    Config { limits: Limits::small(), sys_interval: None, ..Config::default() }
 }
 
 fn try_connect(login: Login) -> Result<Client, String> {
