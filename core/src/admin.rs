@@ -144,6 +144,8 @@ pub enum Error {
     StoreIsFailing,
     /// The broker has been asked to stop.
     Stopping,
+    /// The driver answers this in place of a broker that is not the active one.
+    Standby,
 }
 
 impl fmt::Display for Error {
@@ -156,6 +158,7 @@ impl fmt::Display for Error {
             Self::NoSuchBridge => "no bridge has that name",
             Self::StoreIsFailing => "the store cannot be written",
             Self::Stopping => "the broker is stopping",
+            Self::Standby => "this hub is a standby: run the command beside the active one",
         })
     }
 }

@@ -1,12 +1,15 @@
 //! What both of Hikyaku's runtimes need from an operating system, so that both stay thin.
 //!
 //! Each module imports only those before it in this list: `properties`, `log`, `store`, `config`, `error`,
-//! `transport`, `status`, `engine`, `program`.
+//! `transport`, `postgres`, `status`, `engine`, `program`.
 
 pub mod config;
 pub mod engine;
 mod error;
 pub mod log;
+#[cfg(feature = "postgres")]
+#[doc(hidden)]
+pub mod postgres;
 #[cfg(feature = "program")]
 pub mod program;
 mod properties;

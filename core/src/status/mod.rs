@@ -186,6 +186,8 @@ pub struct Counters {
 /// A snapshot of the broker.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
+    /// Whether it serves clients. The core always does, so only a driver sets this.
+    pub role: Role,
     /// The time since the start.
     pub uptime: Duration,
     /// Totals since the start.
@@ -298,6 +300,18 @@ pub struct StoreUsage {
     pub sync_time: Duration,
     /// The time that the last one took.
     pub last_sync: Duration,
+}
+
+/// Whether a broker serves, or waits to take the place of another that shares its store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    /// It serves clients.
+    #[default]
+    Active,
+    /// Another broker has the store.
+    Standby,
+    /// A standby that cannot reach the store, and so could not take over.
+    Disconnected,
 }
 
 /// Totals over the groups that clients have made, which may be too many to list.

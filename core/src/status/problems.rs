@@ -9,7 +9,7 @@ use core::time::Duration;
 use super::format::{bytes, command, counted, duration, name, number};
 use super::{
     Awaited, Backlog, BridgeState, BridgeStatus, Contested, Counters, DeadLetterStatus, GroupStatus, Loss,
-    MemberStatus, ParkedStatus, Refusal, SiteState, SiteStatus, SitesStatus, Status, Throughput,
+    MemberStatus, ParkedStatus, Refusal, Role, SiteState, SiteStatus, SitesStatus, Status, Throughput,
 };
 
 /// A message that has waited this long in a queue that is not shrinking is late.
@@ -78,6 +78,9 @@ impl Status {
         if self.store.is_some_and(|store| !store.writable) {
             problems
                 .push(critical("The store cannot be written, so messages that need it have to wait.".into()));
+        }
+        if self.role == Role::Disconnected {
+            problems.push(critical("This standby cannot use the store. Its log says why.".into()));
         }
         problems.extend(held_up("The store", self.waiting.for_store));
         problems.extend(held_up("A lack of memory", self.waiting.for_memory));

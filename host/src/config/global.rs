@@ -19,6 +19,11 @@ pub(super) const HOST: Options<Settings> = &[
     ("persistence_location", |s, v| v.set(&mut s.persistence.location)),
     ("persistence_file", |s, v| v.set(&mut s.persistence.file)),
     ("persistence_sync", |s, v| v.limit(&mut s.persistence.sync_interval)),
+    ("persistence_url", |s, v| v.set(&mut s.persistence.url)),
+    ("persistence_password_file", |s, v| v.set(&mut s.persistence.password_file)),
+    ("persistence_name", |s, v| store_name(v).map(|name| s.persistence.name = name)),
+    ("persistence_lease", |s, v| v.within(1..=3600).map(|n| s.persistence.lease = Duration::from_secs(n))),
+    ("persistence_max_bytes", |s, v| v.at_least(1 << 20, &mut s.persistence.max_bytes)),
     ("log_dest", |s, v| log_dest(&mut s.log.destinations, v)),
     ("log_timestamp", |s, v| v.set(&mut s.log.timestamp)),
     ("log_timestamp_format", |s, v| v.set(&mut s.log.timestamp_format)),
@@ -137,6 +142,14 @@ pub(super) fn share_name(value: Value<'_>) -> Outcome<String> {
     match value.word() {
         name if topic::is_valid_name(name.as_bytes()) && !name.contains('/') => Ok(name.into()),
         _ => value.expected("a ShareName without /, + or #"),
+    }
+}
+
+fn store_name(value: Value<'_>) -> Outcome<String> {
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "_-.".contains(letter);
+    match value.word() {
+        name if name.len() <= 63 && name.chars().all(is_allowed) => Ok(name.into()),
+        _ => value.expected("up to 63 letters, digits, dots, hyphens and underscores"),
     }
 }
 

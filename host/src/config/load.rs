@@ -60,9 +60,14 @@ impl Settings {
         for path in self.bridges.iter().filter_map(|bridge| bridge.password_file.as_deref()) {
             let warning = |text| Note { level: Level::Warning, place: None, text };
             notes.extend(
-                read_remote_password(path).err().map(warning).or_else(|| warn_if_exposed(path, 0o006)),
+                read_password("remote_password_file", path)
+                    .err()
+                    .map(warning)
+                    .or_else(|| warn_if_exposed(path, 0o006)),
             );
         }
+
+        notes.extend(self.persistence.password_file.as_ref().and_then(|path| warn_if_exposed(path, 0o006)));
 
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         let bridges = self.bridges.iter().map(|bridge| rules::Bridge {
@@ -89,9 +94,9 @@ pub(crate) fn read_acl(path: &Path) -> Result<Acl, Error> {
         .map_err(|error| Place::new(path, error.line).error(error.cause))
 }
 
-/// The one line of a `remote_password_file`, without a byte-order mark or outer blanks.
-pub(crate) fn read_remote_password(path: &Path) -> Result<Secret, String> {
-    let error = |cause: &str| format!("remote_password_file {}: {cause}", path.display());
+/// The one line of the file that an option names, without a byte-order mark or outer blanks.
+pub(crate) fn read_password(option: &str, path: &Path) -> Result<Secret, String> {
+    let error = |cause: &str| format!("{option} {}: {cause}", path.display());
     let bytes = text::read(path).map_err(|cause| error(&describe_error(&cause)))?;
     let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
     match text::trim(text.ok_or_else(|| error("it is not UTF-8; save the file as UTF-8"))?) {
@@ -116,7 +121,7 @@ mod tests {
     fn password(bytes: &[u8]) -> Result<Secret, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        read_remote_password(file.path()).map_err(|error| error.split_once(": ").unwrap().1.into())
+        read_password("option", file.path()).map_err(|error| error.split_once(": ").unwrap().1.into())
     }
 
     #[test]

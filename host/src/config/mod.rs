@@ -15,6 +15,8 @@
 mod address;
 mod advice;
 mod bridge;
+#[cfg_attr(not(feature = "postgres"), allow(dead_code, reason = "a URL is then only checked"))]
+mod database_url;
 mod global;
 mod lanes;
 mod listener;
@@ -29,10 +31,13 @@ mod settings;
 pub(crate) mod text;
 mod value;
 
+pub use self::database_url::DatabaseUrl;
+#[cfg(feature = "postgres")]
+pub(crate) use self::database_url::{RootCertificates, SslMode};
 pub use self::load::Loaded;
 #[cfg(feature = "program")]
 pub(crate) use self::load::read_acl;
-pub(crate) use self::load::read_remote_password;
+pub(crate) use self::load::read_password;
 pub use self::parser::{Parsed, Source, option_names, parse};
 pub use self::report::{Error, Note, Place};
 pub use self::settings::{

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use hikyaku_core::config::{self as rules, Address, Config, ListenerId, Secret};
 
+use super::DatabaseUrl;
 use crate::log::LogSettings;
 use crate::store;
 
@@ -77,9 +78,10 @@ impl Settings {
         store::Owner::new(self.origin.as_ref().map(|(file, port)| (&**file, *port)), first_port)
     }
 
-    /// Where the store is and how it syncs, or `None` if `persistence` is off.
+    /// Where the store is and how it syncs, or `None` if it is not in files.
     pub(crate) fn store(&self) -> Result<Option<store::Settings>, store::Error> {
-        let Persistence { enabled: true, location, file, sync_interval } = &self.persistence else {
+        let Persistence { enabled: true, url: None, location, file, sync_interval, .. } = &self.persistence
+        else {
             return Ok(None);
         };
         let mut store = store::Settings::new(location.as_deref(), self.store_owner())?;
@@ -350,10 +352,37 @@ pub struct Persistence {
     pub file: PathBuf,
     /// Acknowledge once written, and sync this often. `None` syncs before every acknowledgement.
     pub sync_interval: Option<Duration>,
+    /// A PostgreSQL database that holds the store in place of a folder. The options below apply only to that.
+    pub url: Option<DatabaseUrl>,
+    /// A file with the database's password.
+    pub password_file: Option<PathBuf>,
+    /// Which of the database's stores to use.
+    pub name: String,
+    /// How long a standby waits for a hub that has gone silent.
+    pub lease: Duration,
+    /// The bytes of messages that all queues together may hold.
+    pub max_bytes: u64,
+}
+
+impl Persistence {
+    /// The database that holds the store, if one does.
+    pub fn database(&self) -> Option<&DatabaseUrl> {
+        self.url.as_ref().filter(|_| self.enabled)
+    }
 }
 
 impl Default for Persistence {
     fn default() -> Self {
-        Self { enabled: true, location: None, file: "mosquitto.db".into(), sync_interval: None }
+        Self {
+            enabled: true,
+            location: None,
+            file: "mosquitto.db".into(),
+            sync_interval: None,
+            url: None,
+            password_file: None,
+            name: "default".into(),
+            lease: Duration::from_secs(5),
+            max_bytes: 10 << 30,
+        }
     }
 }

@@ -12,13 +12,15 @@ use super::dial::Link;
 use super::prepared::Prepared;
 use super::{PipeReader, PipeWriter, Token};
 
-/// Work for the store's thread. It is called with `None` if the broker has no store.
+/// Work for the store's thread. It is called with `None` if the broker has no store in files.
 #[cfg(feature = "program")]
 type StoreJob = Box<dyn FnOnce(Option<&mut crate::store::Store>) + Send>;
 
 pub(super) enum Command {
     /// The result of a password check or of the store's work, which goes straight to the core.
     Input(Input<'static>),
+    /// A command for the core with this number. A hub gets a new core each time it becomes the active one.
+    ForCore(u64, Box<Command>),
     /// A pipe has something to read, or room to write.
     Ready(Token),
     Dialled(ConnectionId, io::Result<Box<Link>>),
@@ -41,16 +43,32 @@ pub(super) struct CommandSender {
     /// Set from a wake-up until the next turn, so that a burst of commands costs one system call.
     is_woken: Arc<AtomicBool>,
     waker: Waker,
+    /// The number of the only core that its commands are for, if they are not for any.
+    core: Option<u64>,
 }
 
 impl CommandSender {
     pub fn new(waker: Waker) -> (Self, Receiver<Command>) {
         let (sender, receiver) = mpsc::channel();
-        (Self { sender, is_woken: Arc::default(), waker }, receiver)
+        (Self { sender, is_woken: Arc::default(), waker, core: None }, receiver)
+    }
+
+    /// A sender whose commands are ignored once the engine has gone on to the next.
+    #[cfg(feature = "postgres")]
+    pub fn for_next_core(&self) -> Self {
+        Self { core: Some(self.core.map_or(0, |core| core + 1)), ..self.clone() }
+    }
+
+    pub fn is_for(&self, core: u64) -> bool {
+        self.core == Some(core)
     }
 
     /// If the broker has stopped, the command is dropped.
     pub fn send(&self, command: Command) {
+        let command = match self.core {
+            Some(core) => Command::ForCore(core, Box::new(command)),
+            None => command,
+        };
         if self.sender.send(command).is_ok() {
             self.wake();
         }

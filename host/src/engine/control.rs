@@ -46,6 +46,12 @@ impl Control {
         Input::Command(self.last_id, command)
     }
 
+    /// Fails the commands that a core will never answer, because its hub has become a standby.
+    #[cfg(feature = "postgres")]
+    pub fn abandon(&mut self) {
+        self.unanswered.drain().for_each(|(_, sender)| drop(sender.send(Err(admin::Error::Standby))));
+    }
+
     pub fn answer(&mut self, id: u64, answer: Answer) {
         if let Some(sender) = self.unanswered.remove(&id) {
             // The operator may have given up.

@@ -15,7 +15,7 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use super::command::{Command, CommandSender};
 use super::proxy::open_tunnel;
 use super::wait::{Cancel, Waiter};
-use crate::config::{Bridge, BridgeSocket, read_remote_password};
+use crate::config::{Bridge, BridgeSocket, read_password};
 use crate::describe_error;
 use crate::transport::{Connector, Transport};
 
@@ -57,8 +57,8 @@ impl Dialler {
 
     fn dial(&self, address: &Address, waiter: &Waiter) -> io::Result<Link> {
         let Bridge { socket: options, websockets, proxy, password_file, .. } = &self.bridge;
-        let password =
-            password_file.as_deref().map(read_remote_password).transpose().map_err(io::Error::other)?;
+        let password = password_file.as_deref().map(|path| read_password("remote_password_file", path));
+        let password = password.transpose().map_err(io::Error::other)?;
         let socket = match proxy {
             None => connect(address, *options, waiter)?,
             Some(proxy) => connect(&proxy.address, *options, waiter)

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 
 use hikyaku_core::Broker;
-use hikyaku_core::status::Status;
+use hikyaku_core::status::{Role, Status};
 
 use super::command::{Command, CommandSender};
 use super::pipe::pipe;
@@ -19,6 +19,7 @@ use crate::{Error, lock};
 pub struct Handle {
     pub(super) commands: CommandSender,
     pub(super) addresses: Arc<Mutex<Vec<SocketAddr>>>,
+    pub(super) role: Arc<Mutex<Role>>,
     /// Locked throughout a reload, so that the log and the broker end up with the same settings.
     pub(super) reload: Weak<Mutex<ReloadState>>,
 }
@@ -36,7 +37,12 @@ impl Handle {
         lock(&self.addresses).clone()
     }
 
-    /// Connects a client inside this program.
+    /// Whether the broker serves clients. Only one whose store is in a database is ever a standby.
+    pub fn role(&self) -> Role {
+        *lock(&self.role)
+    }
+
+    /// Connects a client inside this program. A standby refuses it.
     pub async fn connect(&self, client_id: &str, session: Session) -> Result<Client, ClientError> {
         let ((to_broker, incoming), (outgoing, from_broker)) = (pipe(), pipe());
         self.commands.send(Command::Client(incoming, outgoing));
@@ -45,7 +51,7 @@ impl Handle {
 
     /// The broker's metrics, or `None` once it has stopped. This blocks until the broker's next turn.
     pub fn status(&self) -> Option<Status> {
-        self.inspect(Broker::status)
+        self.inspect(Broker::status).map(|status| Status { role: self.role(), ..status })
     }
 
     /// Applies new settings as SIGHUP does: all of them, or on an error none. This blocks until they are in force.
@@ -85,7 +91,7 @@ impl Handle {
         answer
     }
 
-    /// Runs `work` on the store's thread, after every batch so far. It gets `None` if there is no store.
+    /// Runs `work` on the store's thread, after every batch so far. It gets `None` if there is no store in files.
     #[cfg(feature = "program")]
     pub(crate) fn with_store<T: Send + 'static>(
         &self,

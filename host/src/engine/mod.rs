@@ -21,6 +21,8 @@ mod connections;
 #[cfg(feature = "program")]
 pub(crate) mod control;
 mod dial;
+#[cfg(feature = "postgres")]
+mod failover;
 mod handle;
 mod handshakes;
 mod logins;
@@ -40,12 +42,13 @@ use std::time::{self, Duration};
 
 use hikyaku_core::config::{Address, Secret};
 use hikyaku_core::log::Level;
+use hikyaku_core::status::Role;
 use hikyaku_core::{Action, Broker, ConnectionId, Input, Instant, Peer};
 pub use socket2::Socket;
 
 use self::accept::{Accepted, Listeners, Throttle};
 pub use self::client::{Client, ClientError, Delivery, Message, PendingPublish, Session};
-use self::command::Command;
+use self::command::{Command, CommandSender};
 use self::connection::{ClientHandshake, Connection, Phase};
 use self::connections::{Connections, READ_QUANTUM};
 use self::dial::Link;
@@ -91,7 +94,12 @@ pub struct Engine {
     logins: Logins,
     #[cfg(feature = "program")]
     control: control::Control,
+    /// For the answers to this core's logins and dials.
+    jobs: CommandSender,
     store: Option<StoreThread>,
+    /// This field is dropped after the store, whose lease it then gives up.
+    #[cfg(feature = "postgres")]
+    failover: Option<failover::Failover>,
     #[cfg(feature = "status")]
     http: Option<crate::status::Server>,
     refusals: Throttle,
@@ -156,11 +164,16 @@ impl Engine {
             _ => None,
         };
         let deadlines = [self.core.broker.deadline(), self.connections.deadline(), stage_end];
-        deadlines.into_iter().flatten().min().map(|deadline| deadline.since(self.core.now))
+        let timeout = deadlines.into_iter().flatten().min().map(|deadline| deadline.since(self.core.now));
+        #[cfg(feature = "postgres")]
+        let timeout = timeout.into_iter().chain(self.lease_left()).min();
+        timeout
     }
 
     /// Does a bounded amount of the work that needs no waiting. Returns `Break` once the broker has stopped.
     pub fn turn(&mut self) -> ControlFlow<()> {
+        #[cfg(feature = "postgres")]
+        self.check_lease();
         self.core.read_clock();
         if self.handle.commands.take_wake_up() {
             self.run_commands();
@@ -249,6 +262,9 @@ impl Engine {
     }
 
     fn act(&mut self) {
+        // The process may have been frozen since the turn began.
+        #[cfg(feature = "postgres")]
+        self.check_lease();
         self.perform_actions();
         self.connections.write_some(&mut self.core);
         self.perform_actions();
@@ -300,6 +316,8 @@ impl Engine {
     }
 
     fn run_commands(&mut self) {
+        #[cfg(feature = "postgres")]
+        self.handle_events();
         let (mut clients, mut commands) = (0, 0);
         while clients < accept::BATCH
             && let Some(accepted) = self.listeners.next()
@@ -322,6 +340,7 @@ impl Engine {
         let is_running = self.stage == Stage::Running;
         match command {
             Command::Input(input) => self.core.tell(input),
+            Command::ForCore(core, command) if self.jobs.is_for(core) => self.run_command(*command),
             Command::Ready(token) => self.ready(token, true, true),
             Command::Dialled(id, outcome) => {
                 if let Err(error) = self.finish_dial(id, outcome) {
@@ -338,16 +357,24 @@ impl Engine {
             #[cfg(feature = "program")]
             Command::Save => self.store.iter().for_each(StoreThread::sync),
             #[cfg(feature = "program")]
+            Command::Administer(_, sender) if self.handle.role() != Role::Active => {
+                drop(sender.send(Err(hikyaku_core::admin::Error::Standby)))
+            }
+            #[cfg(feature = "program")]
             Command::Administer(command, sender) => self.core.tell(self.control.ask(command, sender)),
             #[cfg(feature = "program")]
             Command::WithStore(work) => match &self.store {
+                #[cfg(feature = "postgres")]
+                Some(_) if self.failover.is_some() => work(None),
                 Some(thread) => thread.run(move |store| work(Some(store))),
                 None => work(None),
             },
-            Command::Client(incoming, outgoing) if is_running => self.add_in_process(incoming, outgoing),
+            Command::Client(incoming, outgoing) if is_running && self.handle.role() == Role::Active => {
+                self.add_in_process(incoming, outgoing)
+            }
             Command::Reload(prepared) if is_running => self.reload(*prepared),
             Command::Stop => self.ask_to_stop(),
-            Command::Client(..) | Command::Reload(_) => {}
+            Command::Client(..) | Command::ForCore(..) | Command::Reload(_) => {}
         }
     }
 
@@ -355,6 +382,9 @@ impl Engine {
         #[cfg(feature = "status")]
         if let Some(access) = self.prepared.http.get(&listener) {
             return self.http.as_mut().expect("it starts before any listener").serve(socket, address, access);
+        }
+        if self.handle.role() != Role::Active {
+            return;
         }
         let transport = self.prepared.acceptors[&listener].accept();
         let phase = if transport.is_some() {
@@ -396,7 +426,7 @@ impl Engine {
     fn dial(&mut self, id: ConnectionId, bridge: &str, address: Address) -> io::Result<()> {
         let dialler = self.prepared.bridges.get(bridge).cloned();
         let dialler = dialler.ok_or_else(|| io::Error::other("a reload has removed the bridge"))?;
-        self.dials.insert(id, dialler.start(id, address, self.handle.commands.clone())?);
+        self.dials.insert(id, dialler.start(id, address, self.jobs.clone())?);
         Ok(())
     }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use hikyaku_core::config::{self as rules, ListenerId};
+use hikyaku_core::status::Role;
 use hikyaku_core::{Config, Login, Verdict};
 
 use super::bind::Endpoint;
@@ -33,6 +34,8 @@ pub(crate) struct Prepared {
     pub(super) http: HashMap<ListenerId, Arc<AccessControl>>,
     /// How to dial each bridge, by its name.
     pub(super) bridges: HashMap<String, Arc<Dialler>>,
+    #[cfg(feature = "postgres")]
+    pub(super) database: Option<crate::postgres::Settings>,
     pub(super) tcp_nodelay: bool,
     pub(super) logs_to_topic: bool,
     /// Warnings about the files.
@@ -41,6 +44,9 @@ pub(crate) struct Prepared {
 
 impl Prepared {
     pub fn new(settings: &Settings, authenticator: Option<Authenticator>) -> Result<Self, Error> {
+        if cfg!(not(feature = "postgres")) && settings.persistence.database().is_some() {
+            return Err(Error::MissingFeature("postgres"));
+        }
         let Loaded { mut config, passwords, notes } = settings.load()?;
         for listener in &mut config.listeners {
             listener.checks_passwords |= authenticator.is_some();
@@ -87,9 +93,36 @@ impl Prepared {
             #[cfg(feature = "status")]
             http,
             bridges,
+            #[cfg(feature = "postgres")]
+            database: crate::postgres::Settings::new(&settings.persistence),
             tcp_nodelay: settings.tcp_nodelay,
             logs_to_topic: settings.log.destinations.contains(&Destination::Topic),
             notes,
         })
+    }
+
+    /// A broker whose store is in a database is a standby until it has the lease.
+    pub(super) fn first_role(&self) -> Role {
+        #[cfg(feature = "postgres")]
+        if self.database.is_some() {
+            return Role::Standby;
+        }
+        Role::Active
+    }
+
+    /// A standby has no bridges and no groups.
+    pub(super) fn config_for(&self, role: Role) -> Config {
+        let mut config = self.config.clone();
+        if role != Role::Active {
+            config.bridges.clear();
+            config.sharing.declared.clear();
+        }
+        config
+    }
+
+    /// A standby's MQTT ports are closed.
+    pub(super) fn endpoints_for(&self, role: Role) -> Vec<(ListenerId, Endpoint)> {
+        let is_wanted = |id| role == Role::Active || !self.acceptors.contains_key(id);
+        self.endpoints.iter().filter(|(id, _)| is_wanted(id)).cloned().collect()
     }
 }

@@ -60,9 +60,10 @@ impl Engine {
         let (commands, inbox) = CommandSender::new(reactor.waker());
 
         let mut listeners = Listeners::new(commands.clone(), logger.clone());
-        listeners.update(&prepared.endpoints).failures.into_iter().next().map_or(Ok(()), Err)?;
+        let role = prepared.first_role();
+        listeners.update(&prepared.endpoints_for(role)).failures.into_iter().next().map_or(Ok(()), Err)?;
 
-        let (config, seed) = (prepared.config.clone(), RandomState::new().hash_one(()));
+        let (config, seed) = (prepared.config_for(role), RandomState::new().hash_one(()));
         let (broker, now, store) = match &store {
             None => (Broker::new(config, seed, Instant::default()), Instant::default(), None),
             Some(location) => {
@@ -89,14 +90,24 @@ impl Engine {
             logins: Logins::start(&commands).map_err(Error::System)?,
             #[cfg(feature = "program")]
             control: Default::default(),
+            jobs: commands.clone(),
             store,
+            #[cfg(feature = "postgres")]
+            failover: None,
             #[cfg(feature = "status")]
             http: None,
             refusals: Throttle::default(),
-            handle: Handle { commands, addresses: Arc::default(), reload: Arc::downgrade(&reload) },
+            handle: Handle {
+                commands,
+                addresses: Arc::default(),
+                role: Arc::new(Mutex::new(role)),
+                reload: Arc::downgrade(&reload),
+            },
             _reload: reload,
         };
         engine.listen()?;
+        #[cfg(feature = "postgres")]
+        engine.start_failover()?;
         Ok((engine, runtime))
     }
 
@@ -107,22 +118,26 @@ impl Engine {
         }
         self.prepared = prepared;
         self.prepared.notes.iter().for_each(|note| note.log(&self.core.logger));
-        let Update { closed, failures } = self.listeners.update(&self.prepared.endpoints);
+        #[cfg(feature = "postgres")]
+        self.reconfigure_failover();
+        let role = self.handle.role();
+        let Update { closed, failures } = self.listeners.update(&self.prepared.endpoints_for(role));
         self.connections.reload(&closed, &self.prepared.acceptors, &mut self.core);
-        self.core.tell(Input::Reconfigure(Box::new(self.prepared.config.clone())));
+        self.core.tell(Input::Reconfigure(Box::new(self.prepared.config_for(role))));
         for error in failures.into_iter().chain(self.listen().err()) {
             self.core.logger.log(Level::Error, &format!("Error: {error}. The next reload tries again."));
         }
     }
 
     /// Starts accepting on the listeners that are open.
-    fn listen(&mut self) -> Result<(), Error> {
+    pub(super) fn listen(&mut self) -> Result<(), Error> {
         *lock(&self.handle.addresses) = self.listeners.addresses();
         #[cfg(feature = "status")]
         if self.http.is_none() && !self.prepared.http.is_empty() {
             let commands = self.handle.commands.clone();
             let inspect = move |job| commands.send(Command::Inspect(job));
-            let server = crate::status::Server::start(inspect, self.core.logger.clone());
+            let server =
+                crate::status::Server::start(inspect, self.handle.role.clone(), self.core.logger.clone());
             self.http = Some(server.map_err(Error::System)?);
         }
         self.listeners.resume().map_err(Error::System)

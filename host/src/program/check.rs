@@ -51,7 +51,8 @@ fn full_queues(settings: &Settings) -> Vec<String> {
 
 /// The store is not part of the configuration, so one that cannot be read does not fail the check.
 fn parked_topics(settings: &Settings) -> Vec<String> {
-    if !settings.persistence.enabled || settings.bridges.is_empty() {
+    // A check opens no connection, so it leaves a store in a database alone.
+    if !settings.persistence.enabled || settings.persistence.url.is_some() || settings.bridges.is_empty() {
         return Vec::new();
     }
     let parked = folder_of(settings).and_then(|folder| store::parked_topics(&folder));

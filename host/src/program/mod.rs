@@ -7,6 +7,8 @@ mod check;
 mod control;
 mod daemon;
 mod explain;
+#[cfg(feature = "postgres")]
+mod migrate;
 mod passwd;
 mod progress;
 mod service;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use hikyaku_core::status::{
     self, BridgeState, BridgeStatus, ClientStatus, DeadLetterStatus, GroupStatus, LaneStatus, LastReport,
-    Loss, MemberStatus, ParkedStatus, Rate, Refusal, Severity, SiteStatus, SitesStatus, Status, Throughput,
+    Loss, MemberStatus, ParkedStatus, Rate, Refusal, Role, Severity, SiteStatus, SitesStatus, Status,
+    Throughput,
 };
 use hikyaku_core::store::Health;
 use serde::{Deserialize, Serialize};
@@ -123,6 +124,7 @@ objects! {
         waiting: Waiting = Waiting::new(status),
         retained: Retained = Retained::new(status),
         memory: Memory = Memory::new(status),
+        standby: bool = status.role != Role::Active,
         store: Option<Store> = status.store.map(|health| Store::new(health, &status.store_usage)),
         dropped: BTreeMap<String, u64> = Loss::ALL.map(|it| (it.name().into(), status.counters.lost[it])).into(),
         refused: BTreeMap<String, u64> =

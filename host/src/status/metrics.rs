@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use hikyaku_core::codec::Version;
 use hikyaku_core::status::{
-    Backlog, BridgeState, BridgeStatus, GroupStatus, LaneStatus, Loss, Refusal, Severity, SiteStatus, Status,
-    Throughput,
+    Backlog, BridgeState, BridgeStatus, GroupStatus, LaneStatus, Loss, Refusal, Role, Severity, SiteStatus,
+    Status, Throughput,
 };
 
 use super::format::{PARK_CAUSES, park_cause};
@@ -24,6 +24,7 @@ type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
 const BROKER: &[Metric<Status>] = &[
     ("uptime_seconds", "Time since the start.", |s| time(Some(s.uptime))),
+    ("standby", "1 if this hub is a standby.", |s| count((s.role != Role::Active).into())),
     ("clients_connected", "Clients that are logged in.", |s| size(s.clients_connected)),
     ("sessions", "Sessions, offline ones included.", |s| size(s.sessions)),
     ("sessions_expired_total", "Offline sessions that expired.", |s| count(s.counters.sessions_expired)),
@@ -72,7 +73,7 @@ const BROKER: &[Metric<Status>] = &[
 const STORE: &[Metric<Status>] = &[
     ("writable", "1 if the store can be written.", |s| count(s.store?.writable.into())),
     ("room_bytes", "What all queues together may hold.", |s| count(s.store?.room)),
-    ("size_bytes", "The size of the store's files.", |s| count(s.store_usage.bytes)),
+    ("size_bytes", "The size of the store's files or tables.", |s| count(s.store_usage.bytes)),
     ("syncs_total", "Syncs to the disk.", |s| count(s.store_usage.syncs)),
     ("sync_seconds_total", "Time spent in syncs.", |s| time(Some(s.store_usage.sync_time))),
 ];

@@ -1,12 +1,12 @@
 //! Snapshots of the broker, and enough of the past for rates and plots.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, MutexGuard, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use hikyaku_core::Broker;
-use hikyaku_core::status::{ClientStatus, Counters, Problem, Rate, Status};
+use hikyaku_core::status::{ClientStatus, Counters, Problem, Rate, Role, Status};
 
 use super::search::Search;
 use crate::lock;
@@ -108,14 +108,15 @@ fn rates(status: &Status, earlier: &Status) -> [Rate; 2] {
 
 pub(super) struct Monitor {
     inspect: Box<dyn Fn(Inspection) + Send + Sync>,
+    role: Arc<Mutex<Role>>,
     next_inspection: Mutex<Instant>,
     history: Mutex<History>,
 }
 
 impl Monitor {
-    pub fn new(inspect: impl Fn(Inspection) + Send + Sync + 'static) -> Self {
+    pub fn new(inspect: impl Fn(Inspection) + Send + Sync + 'static, role: Arc<Mutex<Role>>) -> Self {
         let next_inspection = Mutex::new(Instant::now());
-        Self { inspect: Box::new(inspect), next_inspection, history: Mutex::default() }
+        Self { inspect: Box::new(inspect), role, next_inspection, history: Mutex::default() }
     }
 
     pub fn history(&self) -> MutexGuard<'_, History> {
@@ -131,9 +132,10 @@ impl Monitor {
     /// Takes a snapshot, or returns `None` if the broker does not answer. One with a `search` is for a person. It
     /// lists the clients and groups that match, and has quiet links pinged, so that a dead one soon shows.
     pub fn snapshot(&self, search: Option<&Search>) -> Option<Snapshot> {
-        let search = search.cloned();
+        let (search, role) = (search.cloned(), Arc::clone(&self.role));
         let mut snapshot = self.read(move |broker| {
             let mut snapshot = Snapshot { status: broker.status(), ..Snapshot::default() };
+            snapshot.status.role = *lock(&role);
             if let Some(search) = search {
                 let (uptime, is_wanted) = (snapshot.status.uptime, |text: &[u8]| search.matches(text));
                 snapshot.clients = Some(broker.clients(MAX_CLIENTS, is_wanted));

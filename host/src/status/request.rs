@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hikyaku_core::log::{Escaped, Level};
+use hikyaku_core::status::{Role, Status};
 use http::{StatusCode, Uri};
 
 use super::access::{AccessControl, Credentials, User};
@@ -169,12 +170,21 @@ fn route(request: &Request, user: &User, access: &AccessControl, monitor: &Monit
             Ok(Response::ok("application/json", json::render(&snapshot, &query, monitor)))
         }
         "/metrics" => Ok(Response::ok(metrics::CONTENT_TYPE, metrics::render(&snapshot(None)?))),
-        "/health" => match snapshot(None)?.status.store {
-            Some(store) if !store.writable => Err(unavailable("The store cannot be written.")),
+        "/health" => match snapshot(None)?.status {
+            Status { role: Role::Standby, .. } => Ok(Response::ok(TEXT, "standby\n")),
+            Status { role: Role::Disconnected, .. } => Err(unavailable("This standby cannot use the store.")),
+            Status { store: Some(store), .. } if !store.writable => {
+                Err(unavailable("The store cannot be written."))
+            }
             _ => Ok(Response::ok(TEXT, "ok\n")),
         },
+        "/ready" => match snapshot(None)?.status.role {
+            Role::Active => Ok(Response::ok(TEXT, "ok\n")),
+            Role::Standby | Role::Disconnected => Err(unavailable("This hub is a standby.")),
+        },
         path => {
-            let not_found = || refusal(StatusCode::NOT_FOUND, "Try /, /api/status, /metrics or /health.");
+            let not_found =
+                || refusal(StatusCode::NOT_FOUND, "Try /, /api/status, /metrics, /health or /ready.");
             let (_, content_type, body) =
                 FILES.iter().find(|(name, ..)| *name == path).ok_or_else(not_found)?;
             snapshot(None).map(|_| Response::ok(content_type, *body))
@@ -206,10 +216,14 @@ mod tests {
     #[test]
     fn health_fails_with_the_store_and_with_the_broker() {
         let broker = |health| Recovery::new(Config::default(), 1, Instant::default(), health).finish();
-        let with_store =
-            |writable| Monitor::new(move |inspect| inspect(&mut broker(Health { room: 1 << 30, writable })));
+        let with_store = |writable| {
+            Monitor::new(
+                move |inspect| inspect(&mut broker(Health { room: 1 << 30, writable })),
+                Arc::default(),
+            )
+        };
         assert_eq!(health(with_store(true)), (200, "ok\n".into()));
         assert_eq!(health(with_store(false)), (503, "The store cannot be written.\n".into()));
-        assert_eq!(health(Monitor::new(drop)), (503, "The broker does not answer.\n".into()));
+        assert_eq!(health(Monitor::new(drop, Arc::default())), (503, "The broker does not answer.\n".into()));
     }
 }

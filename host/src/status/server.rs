@@ -4,9 +4,10 @@ use std::io;
 use std::net::Shutdown;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
+use hikyaku_core::status::Role;
 use socket2::Socket;
 
 use super::monitor::{Inspection, Monitor, SAMPLE_EVERY};
@@ -48,8 +49,12 @@ pub(crate) struct Server {
 
 impl Server {
     /// `inspect` must run its argument on the broker's thread, or drop it if the broker has stopped.
-    pub fn start(inspect: impl Fn(Inspection) + Send + Sync + 'static, logger: Logger) -> io::Result<Self> {
-        let monitor = Arc::new(Monitor::new(inspect));
+    pub fn start(
+        inspect: impl Fn(Inspection) + Send + Sync + 'static,
+        role: Arc<Mutex<Role>>,
+        logger: Logger,
+    ) -> io::Result<Self> {
+        let monitor = Arc::new(Monitor::new(inspect, role));
         let (sampled, (stop, stopped)) = (Arc::clone(&monitor), mpsc::channel());
         let sampler = thread::Builder::new().name("hikyaku-history".into()).spawn(move || {
             sampled.sample();
@@ -58,6 +63,12 @@ impl Server {
             }
         })?;
         Ok(Self { monitor, logger, connections: Vec::new(), sampler: Some((stop, sampler)) })
+    }
+
+    /// Starts the plots and rates afresh, for a broker whose counters do.
+    #[cfg(feature = "postgres")]
+    pub fn forget_history(&self) {
+        *self.monitor.history() = Default::default();
     }
 
     /// Answers a connection or, if there is no room for it, closes it. This never blocks.

@@ -10,17 +10,15 @@ use std::sync::Arc;
 
 use hikyaku_core::Message;
 use hikyaku_core::codec::QoS;
-use hikyaku_core::log::{Escaped, Level};
-use hikyaku_core::store::{Change, ChangeWriter, Load, LoadTicket, Record};
+use hikyaku_core::log::Escaped;
+use hikyaku_core::store::{Change, ChangeWriter, Record};
 
 use self::contents::{Contents, Tally};
 use self::output::{message_json, write_json_line, write_purged};
 use super::files::Files;
 use super::folder::files_of_store;
 use super::name::{DAMAGED, Name};
-use super::problems::Problems;
-use super::queues::ALL;
-use super::{Error, Folder, Store};
+use super::{Error, Folder, Problems, Source, Store};
 
 /// Works on a store without a broker.
 #[derive(Clone, Debug, PartialEq, Eq, clap::Subcommand)]
@@ -65,7 +63,12 @@ impl Command {
             Self::Export { queue } => export(&mut read()?, &queue, &mut out)?,
             Self::Purge { queue } => {
                 let mut store = problems.read_store(Folder::lock(folder)?)?;
-                purge(&mut store, &queue, &mut out)?;
+                let purge = plan_purge(&mut store, &queue)?;
+                store.start_writing()?;
+                store.apply_changes(purge.changes.clone());
+                store.sync()?;
+                while store.step() {}
+                purge.describe(&mut out)?;
                 store.close()?;
             }
         }
@@ -90,15 +93,19 @@ fn format_of(folder: &Path, names: &[String]) -> Option<u32> {
     names.iter().filter_map(|name| files.read(Name::parse(name)?).ok()?.header().ok()?.0).max()
 }
 
-fn inspect(store: &mut Store, out: &mut impl Write) -> io::Result<()> {
+fn inspect(store: &mut Store, out: &mut impl Write) -> Result<(), Error> {
     store.read_all_runs()?;
+    writeln!(out, "Files: {} ({} bytes)", store.files().count(), store.files().total_bytes())?;
+    list(store, out)
+}
+
+/// Lists what a store holds.
+pub(crate) fn list(store: &mut impl Source, out: &mut impl Write) -> Result<(), Error> {
     let contents = Contents::read(store)?;
     let Contents { queues, parked, lanes, retained, wills, unreadable } = &contents;
     if *unreadable > 0 {
-        store.log(Level::Error, format!("{unreadable} records make no sense."));
+        store.report(format!("{unreadable} records make no sense."));
     }
-    let files = store.files();
-    writeln!(out, "Files: {} ({} bytes)", files.count(), files.total_bytes())?;
     writeln!(out, "Retained messages: {} ({} bytes)", retained.count, retained.bytes)?;
     writeln!(out, "Pending wills: {} ({} bytes)", wills.count, wills.bytes)?;
     writeln!(out, "\n QUEUE  KIND     SUBSCRIPTIONS    MESSAGES         BYTES  NAME")?;
@@ -116,10 +123,12 @@ fn inspect(store: &mut Store, out: &mut impl Write) -> io::Result<()> {
     if !parked.is_empty() {
         writeln!(out, "\nParked topics, which are counted with their bridges above:")?;
     }
-    parked.keys().try_for_each(|&queue| writeln!(out, "{queue:>6}  {}", contents.describe_parked(queue)))
+    Ok(parked
+        .keys()
+        .try_for_each(|&queue| writeln!(out, "{queue:>6}  {}", contents.describe_parked(queue)))?)
 }
 
-fn export(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Error> {
+pub(crate) fn export<S: Source>(store: &mut S, name: &str, out: &mut impl Write) -> Result<(), Error> {
     let contents = Contents::read(store)?;
     let wanted = contents.find(name)?;
     let queues = contents.with_parts(wanted);
@@ -134,10 +143,10 @@ fn export(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Err
         _ => {}
     })?;
     let stamp = store.stamp();
-    let mut write = |store: &Store, message: &[u8]| match Message::decode(message) {
+    let mut write = |store: &S, message: &[u8]| match Message::decode(message) {
         Ok(message) => write_json_line(out, &message_json(&message, stamp)),
         Err(error) => {
-            store.log(Level::Error, error.to_string());
+            store.report(error.to_string());
             Ok(())
         }
     };
@@ -145,17 +154,25 @@ fn export(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Err
     in_flight.values().try_for_each(|message| write(store, message))?;
     for queue in queues {
         put_back.range((queue, 0)..=(queue, u64::MAX)).try_for_each(|(_, message)| write(store, message))?;
-        let mut load = Load { ticket: LoadTicket::NONE, queue, positions: ALL, max_bytes: 1 << 20 };
-        while !load.positions.is_empty() {
-            let loaded = store.load(&load)?;
-            loaded.items.iter().try_for_each(|item| write(store, &item.message))?;
-            load.positions.start = loaded.next;
-        }
+        store.items(queue, |store, item| Ok(write(store, &item.message)?))?;
     }
     Ok(())
 }
 
-fn purge(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Error> {
+/// The changes that empty a queue.
+pub(crate) struct Purge {
+    pub changes: Vec<u8>,
+    deleted: u64,
+    kept: u64,
+}
+
+impl Purge {
+    pub fn describe(&self, out: &mut impl Write) -> io::Result<()> {
+        write_purged(out, self.deleted, self.kept)
+    }
+}
+
+pub(crate) fn plan_purge(store: &mut impl Source, name: &str) -> Result<Purge, Error> {
     /// In a [`Record::RetainedState`]: the change is not in the queue, and the bridge has yet to queue it.
     const UNQUEUED: u64 = 1;
     let contents = Contents::read(store)?;
@@ -188,9 +205,5 @@ fn purge(store: &mut Store, name: &str, out: &mut impl Write) -> Result<(), Erro
         }
         _ => {}
     })?;
-    store.start_writing()?;
-    store.apply_changes(batch.finish());
-    store.sync()?;
-    while store.step() {}
-    Ok(write_purged(out, contents.messages(wanted).count - kept, kept)?)
+    Ok(Purge { changes: batch.finish(), deleted: contents.messages(wanted).count - kept, kept })
 }

@@ -40,12 +40,15 @@ pub enum Error {
         /// Its format.
         version: u32,
     },
-    /// The folder holds a backup that was interrupted, or is still being made.
-    #[error("{0} holds a backup that was never finished: use another backup")]
+    /// The folder holds a backup or a migration that was interrupted, or is still being made.
+    #[error("{0} holds a backup or a migration that was never finished: use another copy")]
     IncompleteBackup(PathBuf),
     /// Mosquitto's database is there, but cannot be imported.
     #[error("cannot import {0}: {1}. To start without it, move it away")]
     Import(PathBuf, String),
+    /// The store is in a database, which cannot be used for this reason.
+    #[error("cannot use the store in PostgreSQL: {0}")]
+    Database(String),
     /// A command cannot do what it was asked, for this reason.
     #[error("{0}")]
     Command(String),

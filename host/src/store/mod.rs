@@ -11,7 +11,7 @@
 mod backup;
 mod clock;
 #[cfg(feature = "program")]
-mod command;
+pub(crate) mod command;
 mod compaction;
 mod disk;
 mod error;
@@ -23,6 +23,8 @@ mod index;
 mod item;
 mod journal;
 mod memtable;
+#[cfg(all(feature = "postgres", feature = "program"))]
+pub(crate) mod migration;
 #[doc(hidden)]
 pub mod mosquitto;
 mod name;
@@ -33,11 +35,15 @@ mod parts;
 mod problems;
 mod queues;
 mod recovery;
+#[cfg(any(feature = "postgres", feature = "program"))]
+mod restore;
 mod run;
 mod salvage;
 mod sectors;
 mod settings;
 mod shared;
+#[cfg(feature = "program")]
+mod source;
 mod space;
 mod start;
 mod state;
@@ -49,7 +55,14 @@ pub(crate) use self::command::output;
 pub use self::error::Error;
 pub use self::files::Log;
 pub use self::owner::Owner;
+#[cfg(feature = "program")]
+pub(crate) use self::problems::Problems;
+#[cfg(any(feature = "postgres", feature = "program"))]
+pub(crate) use self::restore::is_void_after_restore;
 pub use self::settings::Settings;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub use self::source::Source;
 pub use self::start::{Opened, open};
 pub use self::state::Store;
 pub use self::thread::StoreThread;
@@ -58,6 +71,8 @@ pub use self::{
     backup::{Backup, Manifest, Snapshot},
     command::{Command, parked_topics},
 };
+#[cfg(feature = "postgres")]
+pub(crate) use self::{clock::Timestamp, frame::VERSION as FORMAT, thread::Request};
 // For tests, which drive a store themselves and on other disks.
 #[doc(hidden)]
 pub use self::{

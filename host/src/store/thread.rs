@@ -19,7 +19,7 @@ const LAZY_BYTES: usize = 512 << 10;
 /// How often the disk is checked, and what has failed is tried again.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
-enum Request {
+pub(crate) enum Request {
     Store(Batch, SystemTime),
     Load(Load),
     Sync,
@@ -40,7 +40,6 @@ impl StoreThread {
         sync_interval: Option<Duration>,
         report: impl FnMut(Input<'static>) + Send + 'static,
     ) -> io::Result<Self> {
-        let (sender, requests) = mpsc::channel();
         let (reported, health) = store.progress();
         let worker = Worker {
             health,
@@ -56,7 +55,15 @@ impl StoreThread {
             checked: Instant::now(),
             failed_loads: Vec::new(),
         };
-        let thread = thread::Builder::new().name("store".into()).spawn(move || worker.run(&requests))?;
+        Self::spawn_with(move |requests| worker.run(requests))
+    }
+
+    /// Starts the thread of any kind of store. `work` must return once the channel is closed and all is stored.
+    pub(crate) fn spawn_with(
+        work: impl FnOnce(&Receiver<Request>) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Self> {
+        let (sender, requests) = mpsc::channel();
+        let thread = thread::Builder::new().name("store".into()).spawn(move || work(&requests))?;
         Ok(Self(Some((sender, thread))))
     }
 

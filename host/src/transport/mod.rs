@@ -16,6 +16,8 @@ use hikyaku_core::config::Address;
 
 use self::compression::Compression;
 pub use self::compression::MAX_EXPANSION;
+#[cfg(feature = "postgres")]
+pub(crate) use self::tls::database_tls;
 use self::tls::{ClientTls, ServerTls, Tls};
 use self::websocket::WebSocket;
 use crate::config::{BridgeTls, Listener, Protocol};

@@ -14,3 +14,4 @@ mod rig;
 mod salvage;
 mod shared;
 mod thread;
+mod workload;

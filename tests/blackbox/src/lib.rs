@@ -22,6 +22,7 @@ mod client;
 mod link;
 mod packet;
 mod port;
+mod postgres;
 mod process;
 
 use std::thread;
@@ -34,6 +35,7 @@ pub use self::client::{Client, Login, Stream};
 pub use self::link::Link;
 pub use self::packet::{Message, Version};
 pub use self::port::Port;
+pub use self::postgres::Postgres;
 pub use self::process::{Process, run};
 
 /// How long anything may take before a test fails. It is generous because machines are busy.

@@ -15,6 +15,7 @@ impl Parser {
         self.finish_listeners(local_ports)?;
         self.finish_bridges()?;
         self.finish_sharing();
+        self.check_persistence()?;
         if self.seen.contains_key("max_inflight_messages") && !self.seen.contains_key("receive_maximum") {
             let limits = &mut self.settings.broker.limits;
             limits.receive_maximum = limits.max_inflight_messages;
@@ -74,6 +75,31 @@ impl Parser {
             self.settings.bridges.push(bridge);
         }
         Ok(())
+    }
+
+    /// A hub that keeps its store in another place than its operator thinks would seem to have lost it.
+    fn check_persistence(&self) -> Result<(), Error> {
+        let persistence = &self.settings.persistence;
+        let (options, cause): (&[_], _) = match persistence.url {
+            Some(_) if !persistence.enabled => {
+                (&["persistence_url"], "cannot be used with `persistence false`")
+            }
+            Some(_) => (
+                &["persistence_location", "persistence_file", "persistence_sync"],
+                "is for a store in files, and cannot be used with `persistence_url`",
+            ),
+            None => (
+                &[
+                    "persistence_name",
+                    "persistence_password_file",
+                    "persistence_lease",
+                    "persistence_max_bytes",
+                ],
+                "needs `persistence_url`",
+            ),
+        };
+        let found = options.iter().find_map(|option| Some((option, self.seen.get(option)?)));
+        found.map_or(Ok(()), |(option, place)| Err(place.error(format!("`{option}` {cause}"))))
     }
 
     fn finish_sharing(&mut self) {

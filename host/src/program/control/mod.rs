@@ -120,7 +120,7 @@ impl<T: clap::Subcommand> Command<T> {
     pub fn run(self, request: fn(T) -> Request, out: &mut impl Write) -> Result<(), Failure> {
         let Some(socket) = self.target.locate()?.socket else {
             return Err(failed(
-                "a broker with `persistence false` takes commands only if `control_socket` is set",
+                "a broker with `persistence false` or `persistence_url` takes commands only if `control_socket` is set",
             ));
         };
         let Some(call) = Call::connect(&socket)? else {

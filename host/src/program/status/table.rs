@@ -172,7 +172,9 @@ fn summary(report: &Report) -> String {
         format!("Waiting\t{} ({})", number(queued.messages), bytes(queued.bytes)),
         format!("Held up\t{held_up}"),
         format!("Memory\t{} of {}", bytes(memory.bytes as u64), bytes(memory.limit_bytes as u64)),
-        store.map_or("Store\tnone".into(), |(size, ms)| format!("Store\t{size}, last sync {ms:.1} ms")),
+        store.map_or(format!("Store\t{}", if report.standby { "standby" } else { "none" }), |(size, ms)| {
+            format!("Store\t{size}, last sync {ms:.1} ms")
+        }),
         format!("Dropped\t{}", causes(&report.dropped)),
         format!("Refused\t{}", causes(&report.refused)),
     ];

@@ -125,14 +125,14 @@ function problemItem({ severity, text, command }) {
 }
 
 /** During a search the problems are only counted, which leaves the first screen to what was found. */
-function verdict({ total, list }) {
-  if (total === 0) return html("section", "verdict good", html("strong", "", "No problems"));
+function verdict({ total, list }, standby) {
+  if (total === 0) return html("section", "verdict good", html("strong", "", standby ? "A standby, ready to take over" : "No problems"));
   return html("section", `verdict ${list[0].severity}`,
     html("strong", "", counted(total, "problem")),
     !search && [html("ul", "", list.map(problemItem)), unlisted({ total, list }, ", the worst first")]);
 }
 
-function overview({ received, sent, queued, waiting, clients, memory, store }) {
+function overview({ received, sent, queued, waiting, clients, memory, store, standby }) {
   const sync = store?.syncs ? `sync ${number(store.last_sync_seconds * 1000)} ms` : "no sync yet";
   return html("section", "card",
     facts(
@@ -142,7 +142,7 @@ function overview({ received, sent, queued, waiting, clients, memory, store }) {
       waiting.publishers > 0 && ["Held up", counted(waiting.publishers, "publisher"), counted(waiting.messages, "message")],
       ["Clients", number(clients.connected), `${number(clients.total - clients.connected)} offline`],
       ["Memory", bytes(memory.bytes), `of ${bytes(memory.limit_bytes)}`],
-      store ? ["Store", bytes(store.bytes), store.writable ? sync : "cannot be written"] : ["Store", "none"]),
+      store ? ["Store", bytes(store.bytes), store.writable ? sync : "cannot be written"] : ["Store", standby ? "standby" : "none"]),
     html("div", "plots",
       plot("In/s", received.history, 1, received.per_second),
       plot("Out/s", sent.history, 1, sent.per_second),

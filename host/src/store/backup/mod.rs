@@ -11,13 +11,13 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
 use hikyaku_core::log::Escaped;
-use hikyaku_core::store::{ChangeWriter, Record};
+use hikyaku_core::store::{Change, ChangeWriter};
 
 pub use self::snapshot::{Manifest, Snapshot};
 use super::folder::{LOCK, sync_folder};
 use super::name::{INCOMPLETE, Name};
 use super::problems::Problems;
-use super::{Error, Folder};
+use super::{Error, Folder, is_void_after_restore};
 
 /// The copy is synced this often, so that a broker on the same disk never has much of it ahead of its own syncs.
 const SYNC_BYTES: usize = 4 << 20;
@@ -102,13 +102,10 @@ impl Backup {
         let mut store = problems.read_store(Folder::lock(&self.folder)?)?;
         store.read_all_runs()?;
         let mut changes = ChangeWriter::default();
-        store.records(|key, value| match Record::decode(key, value) {
-            // The copy will be behind what edges know of this store. Under a new identity, they send their retained
-            // messages again and start QoS 2 afresh.
-            Ok(record @ Record::Identity(_)) => record.delete(&mut changes),
-            // By then the sender will have released this identifier, and its next message with it would be dropped.
-            Ok(record @ Record::Received { .. }) => record.delete(&mut changes),
-            _ => {}
+        store.records(|key, value| {
+            if is_void_after_restore(key, value) {
+                changes.write(Change::Delete { key });
+            }
         })?;
         store.apply_changes(changes.finish());
         store.close()?;

@@ -1,7 +1,6 @@
 //! A count of what a store holds, and whose it is.
 
 use std::collections::BTreeMap;
-use std::io;
 
 use hikyaku_core::config::BacklogPolicy;
 use hikyaku_core::log::Escaped;
@@ -9,7 +8,7 @@ use hikyaku_core::status::ParkReason;
 use hikyaku_core::store::Record;
 
 use super::output::unknown_queue;
-use crate::store::{Error, Store};
+use crate::store::{Error, Source};
 
 #[derive(Default)]
 pub(super) struct Contents {
@@ -62,7 +61,7 @@ impl Tally {
 }
 
 impl Contents {
-    pub fn read(store: &mut Store) -> io::Result<Self> {
+    pub fn read(store: &mut impl Source) -> Result<Self, Error> {
         let mut contents = Self::default();
         store.records(|key, value| match Record::decode(key, value) {
             Ok(record) => contents.count(record),

@@ -1,5 +1,7 @@
 //! The TLS layer.
 
+#[cfg(feature = "postgres")]
+mod database;
 mod error;
 mod hello;
 mod identity;
@@ -18,6 +20,8 @@ use std::sync::Arc;
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConnection, Connection, HandshakeKind, ServerConfig};
 
+#[cfg(feature = "postgres")]
+pub(crate) use self::database::database_tls;
 use self::hello::Hello;
 use self::resumption::ResumptionCheck;
 pub(super) use self::setup::{ClientTls, ServerTls};

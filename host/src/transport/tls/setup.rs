@@ -105,10 +105,7 @@ impl ClientTls {
         let mut trust_store =
             trust_store(source("bridge_cafile", &tls.cafile), source("bridge_capath", &tls.capath))?;
         if tls.use_os_certs {
-            for certificate in rustls_native_certs::load_native_certs().certs {
-                // Skip a root that cannot be parsed, and keep the rest.
-                let _ = trust_store.add(certificate);
-            }
+            trust_store.add_system_roots();
         }
         if trust_store.is_empty() {
             return Err(Error::Tls(
@@ -156,15 +153,18 @@ impl ClientTls {
     deprecated,
     reason = "ring has no post-quantum key exchange, but it is small and easy to cross-compile"
 )]
-fn provider() -> Arc<CryptoProvider> {
+pub(super) fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }
 
-fn source<'a>(option: &'static str, path: &'a Option<PathBuf>) -> Option<ConfiguredPath<'a>> {
+pub(super) fn source<'a>(option: &'static str, path: &'a Option<PathBuf>) -> Option<ConfiguredPath<'a>> {
     path.as_deref().map(|path| ConfiguredPath { option, path })
 }
 
-fn trust_store(file: Option<ConfiguredPath>, folder: Option<ConfiguredPath>) -> Result<TrustStore, Error> {
+pub(super) fn trust_store(
+    file: Option<ConfiguredPath>,
+    folder: Option<ConfiguredPath>,
+) -> Result<TrustStore, Error> {
     let mut trust_store = TrustStore::new(provider().signature_verification_algorithms.all);
     let found = file.into_iter().map(|file| (file, pem::certificates(file)));
     for (source, certificates) in found.chain(folder.into_iter().map(|it| (it, pem::hashed_certificates(it))))
@@ -175,7 +175,7 @@ fn trust_store(file: Option<ConfiguredPath>, folder: Option<ConfiguredPath>) -> 
     Ok(trust_store)
 }
 
-fn own_certificate(
+pub(super) fn own_certificate(
     certfile: ConfiguredPath<'_>,
     keyfile: ConfiguredPath<'_>,
     trust_store: &TrustStore,
@@ -185,7 +185,7 @@ fn own_certificate(
     Ok(Arc::new(own.into()))
 }
 
-fn from_version<S: ConfigSide>(
+pub(super) fn from_version<S: ConfigSide>(
     builder: ConfigBuilder<S, WantsVersions>,
     lowest: TlsVersion,
 ) -> ConfigBuilder<S, WantsVerifier> {

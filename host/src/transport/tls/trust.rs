@@ -37,6 +37,13 @@ impl TrustStore {
         Self { cas: HashMap::new(), pinned: HashSet::new(), algorithms }
     }
 
+    pub(super) fn add_system_roots(&mut self) {
+        for certificate in rustls_native_certs::load_native_certs().certs {
+            // Skip a root that cannot be parsed, and keep the rest.
+            let _ = self.add(certificate);
+        }
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.cas.is_empty() && self.pinned.is_empty()
     }

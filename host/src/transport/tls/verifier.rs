@@ -108,6 +108,29 @@ impl ServerCertVerifier for ServerVerifier {
     handshake_signature_methods!();
 }
 
+/// Accepts any certificate, as libpq does when it has no CA and `sslmode` asks only for encryption.
+#[cfg(feature = "postgres")]
+#[derive(Debug)]
+pub(super) struct AnyServer {
+    pub(super) algorithms: WebPkiSupportedAlgorithms,
+}
+
+#[cfg(feature = "postgres")]
+impl ServerCertVerifier for AnyServer {
+    fn verify_server_cert(
+        &self,
+        _leaf: &CertificateDer<'_>,
+        _intermediates: &[CertificateDer<'_>],
+        _host: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        _now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    handshake_signature_methods!();
+}
+
 /// The counterpart of `verify_tls13_signature_with_raw_key`, which rustls lacks.
 fn verify_tls12_signature(
     message: &[u8],
