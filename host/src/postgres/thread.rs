@@ -19,6 +19,8 @@ use crate::store::{Log, Request};
 const COMMIT_BYTES: usize = 1 << 20;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const RETRY_EVERY: Duration = Duration::from_millis(100);
+/// How long a stop waits for a database that is away. Nothing that it then leaves unsaved has been acknowledged.
+const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
 enum Job {
     /// With the time at which it arrived.
@@ -52,7 +54,7 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
     pub fn run(mut self, requests: &Receiver<Request>, wake: impl FnOnce()) -> (Writer, io::Result<()>) {
         let outcome = self.serve(requests).map_err(|error| {
             self.writer.certainty().end();
-            (self.log)(Level::Error, format!("Store: this hub stops serving, because {error}."));
+            (self.log)(Level::Error, format!("Store: {error}. This hub stops serving."));
             wake();
             requests.iter().for_each(drop);
             io::Error::other(error)
@@ -61,14 +63,15 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
     }
 
     fn serve(&mut self, requests: &Receiver<Request>) -> Result<()> {
-        let mut is_open = true;
-        while is_open || !self.jobs.is_empty() || self.committing.is_some() {
+        let mut closed: Option<Instant> = None;
+        while closed.is_none() || !self.jobs.is_empty() || self.committing.is_some() {
             let is_idle = self.jobs.is_empty() && !self.writer.has_work();
             match requests.recv_timeout(if is_idle { self.time_to_check() } else { Duration::ZERO }) {
                 Ok(first) => {
                     iter::once(first).chain(requests.try_iter()).for_each(|request| self.take(request))
                 }
-                Err(error) => is_open = error == RecvTimeoutError::Timeout,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => _ = closed.get_or_insert_with(Instant::now),
             }
             if self.writer.certainty().is_over() {
                 return Err(Error::LeaseLost);
@@ -76,6 +79,9 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
             match self.step() {
                 Ok(()) => self.succeeded(),
                 Err(error @ (Error::Deposed | Error::LeaseLost)) => return Err(error),
+                Err(error) if closed.is_some_and(|closed| closed.elapsed() >= STOP_PATIENCE) => {
+                    return Err(error);
+                }
                 Err(error) => self.failed(&error),
             }
         }

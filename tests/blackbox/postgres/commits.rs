@@ -97,6 +97,8 @@ fn an_open_transaction_does_not_keep_the_next_holder_out() {
     server.sql(&format!("{EXPIRE}; ALTER USER hub LOGIN"));
     let new = Holder::start(&server.url(), LONG_LEASE);
     new.commit(1, [push(1, 7, b"new")]);
+    link.mend();
+    expect_deposed(&old);
     assert_eq!(positions(&new, 1), [7]);
 }
 

@@ -45,7 +45,8 @@ fn while_the_database_is_away_publishers_wait_and_other_traffic_goes_on() {
     let server = Postgres::start("");
     let link = Link::to(server.port.number);
     let url = Postgres::url_through(&[link.port]);
-    let hub = HIKYAKU.start(&format!("persistence_url {url}\npersistence_lease 3600\nshare_group work jobs"));
+    let mut hub =
+        HIKYAKU.start(&format!("persistence_url {url}\npersistence_lease 3600\nshare_group work jobs"));
     let (mut reader, mut writer) = (hub.client("reader").connect(), hub.client("writer").connect());
     reader.subscribe("live", 1);
     link.cut();
@@ -58,6 +59,11 @@ fn while_the_database_is_away_publishers_wait_and_other_traffic_goes_on() {
     waiting.join().unwrap();
     reader.subscribe("$share/work/jobs", 1);
     assert_eq!(reader.receive().text(), "job");
+
+    // A stop does not wait for the whole lease, and says that it could not save.
+    link.cut();
+    assert_eq!(hub.stop(Signal::TERM).code(), Some(1));
+    assert!(hub.log().contains("cannot save the store"));
 }
 
 #[test]
@@ -66,7 +72,7 @@ fn a_hub_that_cannot_renew_its_lease_closes_its_connections_and_serves_again_lat
     let server = Postgres::start("");
     let link = Link::to(server.port.number);
     let url = Postgres::url_through(&[link.port]);
-    let mut hub = HIKYAKU.start(&format!("persistence_url {url}\npersistence_lease 3"));
+    let hub = HIKYAKU.start(&format!("persistence_url {url}\npersistence_lease 3"));
     let mut reader = hub.client("reader").persistent().connect();
     reader.subscribe("jobs", 1);
     link.cut();
@@ -76,11 +82,6 @@ fn a_hub_that_cannot_renew_its_lease_closes_its_connections_and_serves_again_lat
     link.mend();
     wait_until_active(&hub);
     assert!(hub.client("reader").persistent().connect().session_present);
-
-    // A stop does not wait for ever for a database that is away.
-    link.cut();
-    hub.stop(Signal::TERM);
-    assert!(hub.log().contains("the lease could not be renewed"));
 }
 
 #[test]

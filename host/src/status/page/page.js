@@ -351,7 +351,7 @@ function draw(status) {
   ].filter((listing) => listing);
   const nothing = listings.length === 0 && html("p", "verdict quiet", "Nothing matches “", prose(search), "”.");
   const content = search ? [nothing, ...listings] : [overview(status), ...listings, lossSection(status)];
-  patch(document.getElementById("main"), fill(document.createElement("main"), { id: "main" }, [verdict(problems), content]));
+  patch(document.getElementById("main"), fill(document.createElement("main"), { id: "main" }, [verdict(problems, status.standby), content]));
   document.getElementById("about").textContent = `${location.host} · version ${status.version} · up ${duration(now)}`;
   document.title = `${problems.total > 0 ? `(${problems.total}) ` : ""}Hikyaku · ${location.host}`;
 }
