@@ -1,7 +1,7 @@
 //! A hub on PostgreSQL, with the database on the same machine and at its default settings.
 //!
 //! Run it with `cargo bench -p hikyaku-blackbox --bench postgres`, or add `-- NAME` for one part. `takeover` takes
-//! about a minute, `rate` half a minute, and `level` ten minutes. `HIKYAKU` names another binary to measure.
+//! a minute, `rate` half a minute, and `level` ten minutes. `HIKYAKU` names another binary to measure.
 
 mod measure;
 
