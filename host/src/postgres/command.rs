@@ -25,7 +25,8 @@ impl Settings {
     pub(crate) fn run(&self, command: Command, out: &mut dyn Write) -> Result<()> {
         let (mut snapshot, mut out) = (Snapshot::of_complete(self)?, BufWriter::new(out));
         match command {
-            Command::Inspect => {
+            Command::Inspect { json: true } => command::list_as_json(&mut snapshot, &mut out)?,
+            Command::Inspect { json: false } => {
                 writeln!(out, "Store {self}")?;
                 let holder = Lease::holder_name(&snapshot.connection, self)?;
                 writeln!(out, "Lease: {}", holder.as_deref().unwrap_or("free"))?;

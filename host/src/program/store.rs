@@ -40,7 +40,7 @@ impl Command {
         let call = match (&self.job, socket) {
             // A database can be read beside any hub, and from any machine.
             (job, _) if is_in_database && !matches!(job, Job::Queues(Purge { .. })) => None,
-            (Job::Queues(Inspect), _) | (_, None) => None,
+            (Job::Queues(Inspect { .. }), _) | (_, None) => None,
             (_, Some(socket)) => Call::connect(&socket)?,
         };
         let outcome = match (self.job, call) {
@@ -64,10 +64,13 @@ impl Command {
             }
         };
         outcome.map_err(|error| match error {
-store::Error::Locked(folder) => failed(format!("the store in {} is in use by another process, which takes no commands there. It may be starting or \
-                 stopping, or have another control_socket", folder.display())),
-other => failed(other),
-})
+            store::Error::Locked(folder) => {
+                let cause = "It may be starting or stopping, or have another control_socket";
+                let folder = folder.display();
+                failed(format!("the store in {folder} is in use by another process, which takes no commands there. {cause}"))
+            }
+            other => failed(other),
+        })
     }
 }
 

@@ -24,7 +24,11 @@ use super::{Error, Folder, Problems, Source, Store};
 #[derive(Clone, Debug, PartialEq, Eq, clap::Subcommand)]
 pub enum Command {
     /// List sessions, queues, lanes, parked topics, sizes and damage, and change nothing
-    Inspect,
+    Inspect {
+        /// Print one JSON object for each queue, lane and parked topic
+        #[arg(long)]
+        json: bool,
+    },
     /// Write a queue's messages as JSON lines, and change nothing
     Export {
         /// A name that `inspect` lists, or `queue:NUMBER`
@@ -45,7 +49,12 @@ impl Command {
         let read = || problems.read_store(Folder::unlocked(folder));
         let mut out = BufWriter::new(out);
         match self {
-            Self::Inspect => {
+            Self::Inspect { json: true } => {
+                let mut store = read()?;
+                store.read_all_runs()?;
+                list_as_json(&mut store, &mut out)?;
+            }
+            Self::Inspect { json: false } => {
                 let format = format_of(folder, &names).map_or("unknown".into(), |format| format.to_string());
                 writeln!(out, "Store in {}, format {format}", folder.display())?;
                 if Folder::is_in_use(folder) {
@@ -99,13 +108,23 @@ fn inspect(store: &mut Store, out: &mut impl Write) -> Result<(), Error> {
     list(store, out)
 }
 
+fn read_for_listing(store: &mut impl Source) -> Result<Contents, Error> {
+    let contents = Contents::read(store)?;
+    if contents.unreadable > 0 {
+        store.report(format!("{} records make no sense.", contents.unreadable));
+    }
+    Ok(contents)
+}
+
+pub(crate) fn list_as_json(store: &mut impl Source, out: &mut impl Write) -> Result<(), Error> {
+    let contents = read_for_listing(store)?;
+    Ok(contents.queues.keys().try_for_each(|&queue| write_json_line(out, &contents.json(queue)))?)
+}
+
 /// Lists what a store holds.
 pub(crate) fn list(store: &mut impl Source, out: &mut impl Write) -> Result<(), Error> {
-    let contents = Contents::read(store)?;
-    let Contents { queues, parked, lanes, retained, wills, unreadable } = &contents;
-    if *unreadable > 0 {
-        store.report(format!("{unreadable} records make no sense."));
-    }
+    let contents = read_for_listing(store)?;
+    let Contents { queues, parked, lanes, retained, wills, .. } = &contents;
     writeln!(out, "Retained messages: {} ({} bytes)", retained.count, retained.bytes)?;
     writeln!(out, "Pending wills: {} ({} bytes)", wills.count, wills.bytes)?;
     writeln!(out, "\n QUEUE  KIND     SUBSCRIPTIONS    MESSAGES         BYTES  NAME")?;

@@ -127,7 +127,10 @@ fn an_unfinished_backup_is_no_store() {
     let mut backup = Backup::begin(to.path()).unwrap();
     Snapshot::of_closed(from.path()).unwrap().read(|name, piece| backup.write(name, piece)).unwrap();
     assert!(backup.write("../00000001-00000000.spill", b"").is_err());
-    assert!(matches!(Command::Inspect.run(to.path(), &mut Vec::new()), Err(Error::IncompleteBackup(_))));
+    assert!(matches!(
+        Command::Inspect { json: false }.run(to.path(), &mut Vec::new()),
+        Err(Error::IncompleteBackup(_))
+    ));
     assert!(matches!(Snapshot::of_closed(to.path()), Err(Error::IncompleteBackup(_))));
     assert!(Backup::begin(to.path()).err().unwrap().to_string().contains("unfinished backup"));
     drop(backup);

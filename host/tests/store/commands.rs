@@ -29,7 +29,7 @@ fn output(folder: &TempDir, command: Command) -> String {
 
 /// With single spaces between the columns.
 fn inspect(folder: &TempDir) -> Vec<String> {
-    let out = output(folder, Command::Inspect);
+    let out = output(folder, Command::Inspect { json: false });
     out.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
 }
 
@@ -57,6 +57,22 @@ fn inspect_lists_what_is_there() {
         "Damage: none",
     ];
     assert_eq!(inspect(&copy())[2..], expected);
+}
+
+#[test]
+fn inspect_prints_a_json_object_for_each_queue() {
+    let out = output(&copy(), Command::Inspect { json: true });
+    let expected = [
+        json!({ "queue": 1, "kind": "session", "name": "away", "subscriptions": 1, "messages": 4, "bytes": 218 }),
+        json!({ "queue": 2, "kind": "bridge", "name": "up", "subscriptions": 0, "messages": 21, "bytes": 1134 }),
+        json!({
+            "queue": 3, "kind": "group", "name": "$share/work/site/#", "subscriptions": 0, "messages": 22, "bytes": 1191,
+        }),
+    ];
+    assert_eq!(
+        Vec::from_iter(out.lines().map(|line| serde_json::from_str::<Value>(line).unwrap())),
+        expected
+    );
 }
 
 #[test]
@@ -96,6 +112,7 @@ fn damage_is_shown_and_left_as_it_is() {
     assert!(inspect(&folder).last().unwrap().ends_with("20 messages of queue 3 are lost."));
     let (out, outcome) = run(&folder, Command::Export { queue: "queue:3".into() });
     assert!(out.lines().count() == 2 && outcome.is_err());
+    assert!(run(&folder, Command::Inspect { json: true }).1.is_err());
     assert_eq!(files(&folder), before);
 }
 
@@ -235,4 +252,12 @@ fn only_inspect_runs_beside_a_broker_and_nothing_runs_without_a_store() {
     let empty = TempDir::new().unwrap();
     let error = run(&empty, Command::Purge { queue: "up".into() }).1.unwrap_err();
     assert!(error.to_string().starts_with("there is no store in") && files(&empty).is_empty());
+}
+
+#[test]
+fn inspect_gives_a_parked_topic_a_json_object_of_its_own() {
+    let out = output(&with_parked_topics(), Command::Inspect { json: true });
+    let parked: Value = serde_json::from_str(out.lines().last().unwrap()).unwrap();
+    assert_eq!([&parked["kind"], &parked["name"]], ["parked", "c"]);
+    assert_eq!([&parked["queue"], &parked["bridge"], &parked["messages"]], [8, 2, 1]);
 }

@@ -6,6 +6,7 @@ use hikyaku_core::config::BacklogPolicy;
 use hikyaku_core::log::Escaped;
 use hikyaku_core::status::ParkReason;
 use hikyaku_core::store::Record;
+use serde_json::{Value, json};
 
 use super::output::unknown_queue;
 use crate::store::{Error, Source};
@@ -134,6 +135,27 @@ impl Contents {
             all.add(count, bytes);
         }
         all
+    }
+
+    pub fn json(&self, queue: u64) -> Value {
+        let (Queue { owner, subscriptions, .. }, Tally { count, bytes }) =
+            (&self.queues[&queue], self.messages(queue));
+        let mut object = match (self.parked.get(&queue), self.lanes.get(&queue)) {
+            (Some(Parked { bridge, topic, reason }), _) => json!({
+                "kind": "parked", "name": Escaped(topic).to_string(), "bridge": bridge, "reason": reason.to_string(),
+            }),
+            (_, Some(Lane { bridge, name, .. })) => {
+                json!({ "kind": "lane", "name": Escaped(name).to_string(), "bridge": bridge })
+            }
+            _ => {
+                let (kind, name) = owner.clone().unzip();
+                json!({ "kind": kind, "name": name, "subscriptions": subscriptions })
+            }
+        };
+        for (key, number) in [("queue", queue), ("messages", count), ("bytes", bytes)] {
+            object[key] = number.into();
+        }
+        object
     }
 
     pub fn describe_parked(&self, queue: u64) -> String {
