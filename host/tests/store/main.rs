@@ -14,4 +14,3 @@ mod rig;
 mod salvage;
 mod shared;
 mod thread;
-mod workload;

@@ -5,12 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use hikyaku_core::Instant;
-use hikyaku_core::store::{Batch, Change, ChangeWriter, Load, LoadTicket, MemoryStore, QueueSummary};
+pub use hikyaku_core::store::suite::{Workload, batch, encode, load_all, push};
+use hikyaku_core::store::{Change, ChangeWriter, Load, MemoryStore, QueueSummary};
 use hikyaku_host::store::{Log, Options, Store};
 use hikyaku_simulator::SimDisk;
-
-pub use crate::workload::Workload;
 
 /// So small that a few dozen batches bring checkpoints, merges and rewrites.
 pub const TINY: Options = Options { seed: 1, journal_bytes: 2_000 };
@@ -47,24 +45,6 @@ pub fn seeds() -> Range<u64> {
 /// A file or folder in `data`.
 pub fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/store/data").join(name)
-}
-
-pub fn encode<'a>(changes: impl IntoIterator<Item = Change<'a>>) -> Vec<u8> {
-    let mut writer = ChangeWriter::default();
-    changes.into_iter().for_each(|change| writer.write(change));
-    writer.finish()
-}
-
-pub fn batch(number: u64, changes: Vec<u8>) -> Batch {
-    Batch { number, time: Instant::from_millis(number), awaited: true, changes }
-}
-
-pub fn push(queue: u64, position: u64, message: &[u8]) -> Change<'_> {
-    Change::Push { queue, position, label: 1, message }
-}
-
-pub fn load_all(queue: u64) -> Load {
-    Load { ticket: LoadTicket::NONE, queue, positions: 0..u64::MAX, max_bytes: usize::MAX }
 }
 
 /// All that a store holds, as a model. Its summaries must agree with its items.

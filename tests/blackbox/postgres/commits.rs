@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use hikyaku_blackbox::{Link, Postgres, eventually};
 use hikyaku_core::Input;
+use hikyaku_core::store::suite::{batch, encode, load_all, push};
 use hikyaku_core::store::{Change, ChangeWriter, Health, MemoryStore, Record};
 
-use crate::driver::{Holder, batch, encode, load_all, push};
+use crate::driver::Holder;
 use crate::tap::{Cut, Tap};
 
 /// So long that no lease runs out, and no renewal comes, unless a test sees to it.

@@ -4,28 +4,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hikyaku_blackbox::{PATIENCE, eventually};
-use hikyaku_core::store::{Batch, Change, ChangeWriter, Load, LoadTicket, MemoryStore};
+use hikyaku_core::store::suite::{batch, encode, load_all};
+use hikyaku_core::store::{Change, ChangeWriter, MemoryStore};
 use hikyaku_core::{Config, Input};
 use hikyaku_host::postgres::{Active, Event, Settings, Snapshot, Standby};
 use hikyaku_host::store::Source;
-
-pub fn encode<'a>(changes: impl IntoIterator<Item = Change<'a>>) -> Vec<u8> {
-    let mut writer = ChangeWriter::default();
-    changes.into_iter().for_each(|change| writer.write(change));
-    writer.finish()
-}
-
-pub fn batch(number: u64, changes: Vec<u8>) -> Batch {
-    Batch { number, time: hikyaku_core::Instant::from_millis(number), awaited: true, changes }
-}
-
-pub fn push(queue: u64, position: u64, message: &[u8]) -> Change<'_> {
-    Change::Push { queue, position, label: 1, message }
-}
-
-pub fn load_all(queue: u64) -> Load {
-    Load { ticket: LoadTicket::NONE, queue, positions: 0..u64::MAX, max_bytes: usize::MAX }
-}
 
 /// All that a store holds, as a model. Its summaries must agree with its items.
 pub fn contents(store: &mut impl Source) -> MemoryStore {

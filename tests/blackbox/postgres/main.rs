@@ -14,8 +14,6 @@ mod tap;
 #[path = "../cases/wire.rs"]
 #[allow(dead_code, reason = "these tests connect in their own way")]
 mod wire;
-#[path = "../../../host/tests/store/workload.rs"]
-mod workload;
 
 use std::net::{Ipv4Addr, TcpStream};
 
