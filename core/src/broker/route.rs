@@ -132,7 +132,8 @@ impl Broker {
     ) -> Outcome {
         let mut targets = take(&mut self.buffers.targets);
         self.find_targets(message, from, &mut targets);
-        self.cx.turn.spend(targets.len());
+        // To copy a message straight to a receiver is less than a step. To queue it or send it from a queue costs more.
+        self.cx.turn.spend(targets.len() / 2);
         let mut routing = Routing { message, publisher, shared: None, is_last: false };
         let outcome = self
             .check_room(&routing, &targets)
@@ -356,7 +357,9 @@ impl Broker {
                 }
             }
             return commit;
-        } else if let (Owner::Lane(..), Some(bridge)) = (owner, self.bridge_of(owner)) {
+        }
+        self.cx.turn.spend(1);
+        if let (Owner::Lane(..), Some(bridge)) = (owner, self.bridge_of(owner)) {
             return self.forwarder(bridge).push(owner, entry, routing.message.arrival);
         }
         match session.filter(|&id| self.sessions[id].is_offline_client()) {
@@ -393,6 +396,7 @@ impl Broker {
     #[inline(never)]
     fn enqueue_qos0(&mut self, owner: Owner, options: DeliveryOptions, routing: &mut Routing<'_>) {
         let Some(id) = owner.session() else { return };
+        self.cx.turn.spend(1);
         let (session, bridge) = (&self.sessions[id], self.bridge_of(owner));
         let held =
             bridge.and_then(|it| self.bridges[it].queue(owner)).unwrap_or(session.queue()).qos0_bytes();

@@ -394,7 +394,7 @@ impl<'a, P: SendPolicy> Sender<'a, P> {
         if !self.connection.publish(self.cx, publish, &mut hop) {
             return Err(SendError::NoMemory);
         }
-        self.cx.turn.spend(1);
+        self.cx.turn.spend(shared.is_some().into());
         self.cx.counters.messages_sent += 1;
         self.cx.counters.payload_sent += message.payload.len() as u64;
         if let Some(bridge) = &mut self.bridge {
