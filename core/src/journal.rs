@@ -14,6 +14,9 @@ pub(crate) const CAN_STORE: bool = cfg!(feature = "store");
 /// How long a change that nobody waits for may stay here.
 const LAZY_DELAY: Duration = Duration::from_millis(500);
 
+/// The least time between two syncs, if only replies that are in no hurry wait for the second.
+const UNHURRIED_INTERVAL: Duration = Duration::from_millis(10);
+
 /// The number of a batch. A reply that depends on a change is held back until that change's batch is durable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Commit(u64);
@@ -35,8 +38,11 @@ pub(crate) struct Journal {
     current: Commit,
     /// The newest batch that a reply waits for.
     wanted: Commit,
-    /// The newest batch that the store was asked to confirm.
+    /// The same, without the replies that are in no hurry.
+    urgent: Commit,
+    /// The newest batch that the store was asked to confirm, and when.
     asked: Commit,
+    asked_at: Instant,
     durable: Commit,
     /// The sizes of the batches that have gone out and are not durable yet. They are charged to the budget.
     unconfirmed: VecDeque<usize>,
@@ -138,9 +144,16 @@ impl Journal {
         if commit <= self.durable { Commit::NONE } else { commit }
     }
 
-    /// Asks for a commit to be made durable soon.
+    /// Asks for a commit to be made durable as soon as possible.
     #[inline]
     pub fn wait_for(&mut self, commit: Commit) {
+        self.wait_without_hurry_for(commit);
+        self.urgent = self.urgent.max(commit);
+    }
+
+    /// Asks for a commit to be made durable within a few milliseconds, so that others can share its sync.
+    #[inline]
+    pub fn wait_without_hurry_for(&mut self, commit: Commit) {
         self.wanted = self.wanted.max(commit);
     }
 
@@ -208,11 +221,12 @@ impl Journal {
             return None;
         }
         let limit = Self::backlog_limit(budget);
-        let is_time = now >= *self.due.get_or_insert(now + LAZY_DELAY)
-            || (is_wanted && self.asked <= self.durable)
-            || self.writer.len() >= limit / 16
-            || !self.loads.is_empty()
-            || is_last;
+        let due = self.due.get_or_insert(now + LAZY_DELAY);
+        if is_wanted && self.asked <= self.durable {
+            *due =
+                (*due).min(if self.urgent > self.asked { now } else { self.asked_at + UNHURRIED_INTERVAL });
+        }
+        let is_time = now >= *due || self.writer.len() >= limit / 16 || !self.loads.is_empty() || is_last;
         if !is_time {
             return None;
         }
@@ -222,7 +236,7 @@ impl Journal {
         self.unconfirmed_bytes += changes.len();
         let awaited = is_wanted || self.unconfirmed_bytes > limit / 2;
         if awaited {
-            self.asked = self.current;
+            (self.asked, self.asked_at) = (self.current, now);
         }
         let number = self.current.0;
         (self.current, self.due) = (Commit(number + 1), None);

@@ -7,9 +7,14 @@ use crate::Instant;
 use crate::codec::{Reason, Result, Violation};
 use crate::context::{Alarm, Context, Timer};
 
+/// A bridge that has needed no commit for this long has no backlog, so its window is not what holds it up.
+const QUIET_BRIDGE: Duration = Duration::from_millis(500);
+
 pub(super) struct Clocks {
     last_heard: Instant,
     awaiting_ack_since: Instant,
+    /// When a commit last let its replies out.
+    last_commit: Instant,
     /// When its handshake, or its closing, has taken too long.
     deadline: Instant,
     alarm: Alarm,
@@ -17,7 +22,13 @@ pub(super) struct Clocks {
 
 impl Clocks {
     pub fn new(now: Instant) -> Self {
-        Self { last_heard: now, awaiting_ack_since: now, deadline: now, alarm: Alarm::default() }
+        Self {
+            last_heard: now,
+            awaiting_ack_since: now,
+            last_commit: now,
+            deadline: now,
+            alarm: Alarm::default(),
+        }
     }
 }
 
@@ -38,6 +49,17 @@ impl Connection {
 
     pub fn restart_ack_clock(&mut self, now: Instant) {
         self.clocks.awaiting_ack_since = now;
+    }
+
+    pub(super) fn note_commit(&mut self, now: Instant) {
+        self.clocks.last_commit = now;
+    }
+
+    /// Whether the peer is a bridge that has dialled in, and loses no speed if its acknowledgements come a few
+    /// milliseconds later.
+    #[inline]
+    pub(super) fn is_quiet_bridge(&self, now: Instant) -> bool {
+        self.is_broker() && !self.is_dialled() && now >= self.clocks.last_commit + QUIET_BRIDGE
     }
 
     /// Makes its timer fire at this time or sooner.

@@ -90,6 +90,11 @@ impl Connection {
     pub fn acknowledge(&mut self, cx: &mut Context, ack: Ack, after: Commit) {
         let version = self.version();
         let order = if ack.kind == AckKind::PubRel { Order::PubRel } else { Order::Ack };
+        if after > Commit::NONE && self.is_quiet_bridge(cx.now) {
+            cx.journal.wait_without_hurry_for(after)
+        } else {
+            cx.journal.wait_for(after)
+        }
         self.reply(cx, (order, after), Ack::MAX_LEN, |out| ack.encode(version, out));
     }
 
@@ -124,6 +129,7 @@ impl Connection {
             let violation = Violation::new(Reason::PACKET_TOO_LARGE, "a reply is too large for it");
             return cx.work.close(self.id, violation); // [MQTT-3.1.2-24]
         }
+        cx.journal.wait_for(after);
         self.reply(cx, (order, after), bytes.len(), |out| out.extend_from_slice(&bytes));
     }
 
@@ -135,7 +141,6 @@ impl Connection {
         size: usize,
         encode: impl FnOnce(&mut Vec<u8>),
     ) {
-        cx.journal.wait_for(after);
         self.unread_replies += size;
         let order = (order, cx.journal.pending(after));
         let tier = if self.unread_replies <= cx.budget.allowance() { Tier::Control } else { Tier::Bulk };
@@ -170,6 +175,7 @@ impl Connection {
         }
         self.outbox.committed(&mut cx.budget, cx.journal.durable());
         self.is_awaiting_commit = false;
+        self.note_commit(cx.now);
         self.notify(cx);
     }
 

@@ -61,6 +61,7 @@ fn a_new_link_delivers_only_the_values_that_have_changed() {
         let (hub, edge) = pair(version, |bridge| bridge.cleansession = cleansession);
         set(&hub, &[("same", "0"), ("changed", "0")]);
         set(&edge, &[("ours", "0")]);
+        edge.wait(1);
         edge.cut("remote");
         set(&hub, &[("changed", "1")]);
         edge.wait(1);

@@ -316,3 +316,39 @@ fn a_disk_that_hangs_holds_up_only_the_qos_2_message_that_needs_it() {
     hub.release();
     assert_eq!(held.take().len(), 1);
 }
+
+/// Mosquitto's bridges, each of which has been quiet for a second.
+fn quiet_bridges<const N: usize>(hub: &Hub) -> [Peer; N] {
+    let bridges = std::array::from_fn(|number| {
+        hub.connect(Hello { bridge: true, ..hello(&format!("site{number}")).version(V311) })
+    });
+    hub.wait(1);
+    bridges
+}
+
+#[test]
+fn quiet_bridges_that_follow_a_sync_share_the_next() {
+    let hub = Hub::new(declare_jobs);
+    let [first, others @ ..] = quiet_bridges::<4>(&hub);
+    first.publish(msg("jobs/a", 0));
+    for bridge in &others {
+        hub.wait_millis(3);
+        bridge.send_publish(msg("jobs/a", 1));
+    }
+    others.iter().for_each(Peer::expect_nothing);
+    hub.wait_millis(1);
+    assert!(others.iter().all(|bridge| bridge.read_acks().len() == 1));
+}
+
+#[test]
+fn a_client_or_a_busy_bridge_gets_its_sync_at_once() {
+    let hub = Hub::new(declare_jobs);
+    let (client, [busy, quiet]) = (hub.client(), quiet_bridges(&hub));
+    let start = hub.now();
+    busy.publish(msg("jobs/a", 0));
+    busy.publish(msg("jobs/a", 1));
+    quiet.send_publish(msg("jobs/a", 2));
+    quiet.expect_nothing();
+    client.publish(msg("jobs/a", 3));
+    assert_eq!((quiet.read_acks().len(), hub.now()), (1, start));
+}
