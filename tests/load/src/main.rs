@@ -8,6 +8,7 @@ mod process;
 mod run;
 mod workload;
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -20,9 +21,9 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[derive(Parser)]
 #[command(about)]
 struct Options {
-    /// The broker's process id, for its CPU time and memory
-    #[arg(long)]
-    pid: u32,
+    /// The broker's process id, for its CPU time and memory. Repeat it for a second broker's CPU time
+    #[arg(long, required = true)]
+    pid: Vec<u32>,
     /// Its port on 127.0.0.1
     #[arg(long, default_value_t = 1883)]
     port: u16,
@@ -32,6 +33,9 @@ struct Options {
     /// How long to publish
     #[arg(long, default_value_t = 2)]
     seconds: u64,
+    /// Publish this many messages a second in all, and count latency from when each was due
+    #[arg(long)]
+    rate: Option<NonZeroU32>,
     /// Speak MQTT 3.1.1 and not 5
     #[arg(long)]
     mqtt311: bool,

@@ -32,6 +32,8 @@ struct Load {
     busy: BTreeSet<usize>,
     /// The payload, which starts with the publisher's number and the time.
     payload: Vec<u8>,
+    /// The time between two messages, if the rate is set.
+    gap: Option<Duration>,
     started: Instant,
     delivered: u64,
     last_delivery: Duration,
@@ -41,7 +43,7 @@ struct Load {
 /// Returns the results as a line of JSON.
 pub fn run(options: &Options) -> Result<String> {
     let (shape, dialler, mut clients) = (options.workload.shape(), Dialler::new(options)?, Vec::new());
-    let resident = process::resident_bytes(options.pid)?;
+    let resident = process::resident_bytes(options.pid[0])?;
     for n in 0..shape.publishers {
         clients.push(dialler.connect(options.port, &format!("pub{n}"), false)?);
     }
@@ -53,7 +55,7 @@ pub fn run(options: &Options) -> Result<String> {
     }
     if shape.publishers == 0 {
         std::thread::sleep(Duration::from_secs(1));
-        let growth = process::resident_bytes(options.pid)?.saturating_sub(resident);
+        let growth = process::resident_bytes(options.pid[0])?.saturating_sub(resident);
         return Ok(format!(r#"{{"bytes_per_connection":{}}}"#, growth / shape.subscribers as u64));
     }
     let publisher = |n| Publisher { topics: shape.topics(n, options.topics), ..Publisher::default() };
@@ -63,14 +65,16 @@ pub fn run(options: &Options) -> Result<String> {
         busy: (0..shape.publishers).collect(),
         payload: vec![b'x'; shape.payload_len],
         shape,
+        gap: options.rate.map(|rate| Duration::from_secs(1) / rate.get()),
         started: Instant::now(),
         delivered: 0,
         last_delivery: Duration::ZERO,
         latencies: Vec::new(),
     };
-    let cpu_before = process::cpu_time(options.pid)?;
+    let cpu = || options.pid.iter().map(|pid| process::cpu_time(*pid)).collect::<Result<Vec<_>>>();
+    let before = cpu()?;
     load.drive(Duration::from_secs(options.seconds))?;
-    Ok(load.report(process::cpu_time(options.pid)?.saturating_sub(cpu_before)))
+    Ok(load.report(&Vec::from_iter(cpu()?.into_iter().zip(before).map(|(after, before)| after - before))))
 }
 
 impl Load {
@@ -95,6 +99,9 @@ impl Load {
             if now > span && (self.missing() <= 0 || now > self.last_delivery + DRAIN_TIMEOUT) {
                 return Ok(());
             }
+            if self.gap.is_some() {
+                self.busy.extend(0..self.publishers.len());
+            }
             for n in std::mem::take(&mut self.busy) {
                 if now <= span {
                     self.fill_window(n, now);
@@ -103,7 +110,8 @@ impl Load {
                     self.busy.insert(n);
                 }
             }
-            poll.poll(&mut events, Some(Duration::from_millis(if self.busy.is_empty() { 50 } else { 0 })))?;
+            let idle = if self.gap.is_some() { 1 } else { 50 };
+            poll.poll(&mut events, Some(Duration::from_millis(if self.busy.is_empty() { idle } else { 0 })))?;
             events.iter().try_for_each(|event| self.read(event.token().0, &mut buffer))?;
         }
     }
@@ -115,10 +123,13 @@ impl Load {
             return;
         };
         self.payload[..4].copy_from_slice(&(n as u32).to_le_bytes());
-        self.payload[4..12].copy_from_slice(&(now.as_nanos() as u64).to_le_bytes());
         while publisher.published.saturating_sub(publisher.delivered / shape.copies()) < shape.window
             && publisher.unacknowledged < client.receive_maximum.min(shape.window)
+            && let number = publisher.published as f64 * shape.publishers as f64 + n as f64
+            && let due = self.gap.map_or(now, |gap| gap.mul_f64(number))
+            && due <= now
         {
+            self.payload[4..12].copy_from_slice(&(due.as_nanos() as u64).to_le_bytes());
             let topic = publisher.topics[publisher.published as usize % publisher.topics.len()].as_bytes();
             let packet_id = (publisher.published % u64::from(u16::MAX)) as u16 + 1;
             let publish =
@@ -170,16 +181,17 @@ impl Load {
         })
     }
 
-    fn report(mut self, cpu: Duration) -> String {
+    fn report(mut self, cpu: &[Duration]) -> String {
         self.latencies.sort_unstable();
         let percentile = |p: usize| {
             self.latencies.get(self.latencies.len() * p / 100).map_or(0.0, |time| time.as_secs_f64() * 1e6)
         };
         let rate = |time: Duration| self.delivered as f64 / time.as_secs_f64().max(1e-9);
         format!(
-            r#"{{"per_cpu_second":{:.0},"per_second":{:.0},"p50_us":{:.1},"p99_us":{:.1},"missing":{}}}"#,
-            rate(cpu),
+            r#"{{"per_cpu_second":{:.0},"per_second":{:.0},"cpu_us":{:.2?},"p50_us":{:.1},"p99_us":{:.1},"missing":{}}}"#,
+            rate(cpu[0]),
             rate(self.last_delivery),
+            Vec::from_iter(cpu.iter().map(|time| 1e6 / rate(*time))),
             percentile(50),
             percentile(99),
             self.missing(),

@@ -21,6 +21,14 @@ pub enum Workload {
     SparseQ1,
     /// stream-q1 with persistent subscribers
     DurableQ1,
+    /// group-q1 with persistent members
+    DurableGroupQ1,
+    /// fanout-q0 at QoS 1, with persistent subscribers
+    DurableFanoutQ1,
+    /// 10,000 publishers, each with one message at a time, and a group of 100 persistent members
+    DurableFleetQ1,
+    /// 50 sensors and a group of 3 persistent workers, for use with --subscriber-port
+    WholeJob,
     /// 10 pairs, for use with --subscriber-port
     BridgeQ1,
     /// One pair, with one message at a time
@@ -62,6 +70,12 @@ impl Workload {
             idle_filters: 0,
             is_persistent: false,
         };
+        let durable_group = |publishers, subscribers, window| Shape {
+            audience: Audience::Group,
+            subscribers,
+            is_persistent: true,
+            ..pairs(publishers, AtLeastOnce, window)
+        };
         match self {
             Self::StreamQ0 => pairs(50, AtMostOnce, 200),
             Self::StreamQ1 => pairs(50, AtLeastOnce, 100),
@@ -76,6 +90,13 @@ impl Workload {
             Self::Large => Shape { payload_len: 16 << 10, ..pairs(10, AtMostOnce, 16) },
             Self::SparseQ1 => pairs(2000, AtLeastOnce, 1),
             Self::DurableQ1 => Shape { is_persistent: true, ..pairs(50, AtLeastOnce, 100) },
+            Self::DurableGroupQ1 => durable_group(100, 10, 20),
+            Self::DurableFanoutQ1 => {
+                Shape { qos: AtLeastOnce, is_persistent: true, ..Self::FanoutQ0.shape() }
+            }
+            Self::DurableFleetQ1 => durable_group(10_000, 100, 1),
+            // All its windows together fit into Mosquitto's default queue of 1,000 messages.
+            Self::WholeJob => durable_group(50, 3, 20),
             Self::BridgeQ1 => pairs(10, AtLeastOnce, 100),
             Self::Latency => pairs(1, AtMostOnce, 1),
             Self::Idle => Shape { publishers: 0, ..pairs(15_000, AtMostOnce, 1) },
