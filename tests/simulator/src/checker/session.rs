@@ -296,6 +296,10 @@ impl Checker {
         self.fresh_starts.new_sessions +=
             u32::from(!connack.session_present && !self.remote_hosts.is_empty());
         self.remote_hosts.push((host.clone(), has_store));
+        // A link that a reload has closed may still be writing its last bytes.
+        if self.link_ended < session.current {
+            self.link_ended = link.number;
+        }
         session.current = link.number;
         if link.clean || !(connack.session_present || link.version == Version::V31) {
             session.received.clear();
