@@ -70,7 +70,7 @@ use crate::log::Escaped;
 use crate::queue::Queue;
 use crate::retained::Retained;
 use crate::session::{InFlight, SendPolicy, Session};
-use crate::store::Record;
+use crate::store::{OwedRetained, Record};
 use crate::topic::{self, Filter};
 use crate::{ConnectionId, Instant, config};
 
@@ -143,7 +143,7 @@ impl Bridge {
         session: &Session,
         name: &str,
         remote_broker: &str,
-        owes_retained: bool,
+        owes_retained: OwedRetained,
     ) -> Self {
         Self {
             id,
@@ -167,7 +167,7 @@ impl Bridge {
             stranded: Vec::new(),
             recovered_ids: Vec::new(),
             retained: RetainedStates::new(session.number()),
-            retained_set: RetainedSet { is_owed: owes_retained, ..RetainedSet::default() },
+            retained_set: RetainedSet { owed: owes_retained, ..RetainedSet::default() },
             catch_up: None,
             lanes: Lanes::default(),
             hang_ups: HangUps::default(),
@@ -239,7 +239,7 @@ impl Bridge {
 
     fn record(&self, id: u64) -> Record<'_> {
         let (name, address) = (self.config.name.as_bytes(), self.remote_broker.as_bytes());
-        Record::Bridge { id, name, address, owes_retained: self.retained_set.is_owed }
+        Record::Bridge { id, name, address, owes_retained: self.retained_set.owed }
     }
 
     /// Takes one of its stored records. Returns `None` if it has no use for it.

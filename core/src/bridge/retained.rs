@@ -121,7 +121,7 @@ impl Forwarder<'_> {
 
         let is_unsent = !has_come_in
             && self.bridge.sends_out(incoming.topic)
-            && (self.bridge.retained_set.is_owed || self.may_be_queued(&local));
+            && (self.bridge.retained_set.is_owed() || self.may_be_queued(&local));
         let expires_sooner = has_come_in && incoming.expires_at().since(local.expires_at()) > TRANSIT;
         (!expires_sooner).then(|| LocalValue { digest: Digest::of(local.payload), is_unsent })
     }

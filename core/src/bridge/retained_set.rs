@@ -1,21 +1,26 @@
 //! Sends all retained messages to a remote broker that may have none of them.
 
-use core::mem::{replace, take};
+use core::mem::replace;
 
 use super::parking::Key;
 use super::{Bridge, Forwarder, rules};
 use crate::Message;
 use crate::config::Way;
 use crate::session::{Replay, Session};
+use crate::store::OwedRetained;
 use crate::subscriptions::Subscription;
 
 #[derive(Default)]
 pub(super) struct RetainedSet {
-    pub is_owed: bool,
+    pub owed: OwedRetained,
     /// Whether the remote broker may have lost what the replays that are under way have sent so far.
     pub must_repeat: bool,
-    /// Whether the queue lacks retained messages that are newer than its oldest, as it does after a new rule.
-    pub queue_has_gaps: bool,
+}
+
+impl RetainedSet {
+    pub fn is_owed(&self) -> bool {
+        self.owed != OwedRetained::Nothing
+    }
 }
 
 impl Bridge {
@@ -34,8 +39,8 @@ impl Bridge {
 }
 
 impl Forwarder<'_> {
-    pub(super) fn owe_retained_set(&mut self, is_owed: bool) {
-        if replace(&mut self.bridge.retained_set.is_owed, is_owed) != is_owed {
+    pub(super) fn owe_retained_set(&mut self, owed: OwedRetained) {
+        if replace(&mut self.bridge.retained_set.owed, owed) != owed {
             self.store();
         }
     }
@@ -44,19 +49,19 @@ impl Forwarder<'_> {
     /// mean that they never finish over a link that keeps breaking.
     pub(super) fn owe_retained_set_again(&mut self) {
         self.bridge.retained_set.must_repeat = true;
-        self.owe_retained_set(true);
+        self.owe_retained_set(self.bridge.retained_set.owed.max(OwedRetained::BeforeQueue));
     }
 
     /// Sends the whole set, also the values that should be in the queue and may not be.
     pub(super) fn make_up_for_gaps(&mut self) {
-        self.bridge.retained_set.queue_has_gaps = true;
+        self.owe_retained_set(OwedRetained::All);
         self.owe_retained_set_again();
         self.offer_retained_set();
     }
 
     pub(super) fn offer_retained_set(&mut self) {
         if self.session.connection().is_some()
-            && self.bridge.retained_set.is_owed
+            && self.bridge.retained_set.is_owed()
             && !self.session.has_replays()
         {
             self.begin_replays();
@@ -68,7 +73,7 @@ impl Forwarder<'_> {
         let (set, behind) = (&mut self.bridge.retained_set, self.cx.last_arrival);
         set.must_repeat = false;
         // If the queue has gaps, the replays include what it holds. Sending a value twice does no harm.
-        let until = take(&mut set.queue_has_gaps).then_some(behind);
+        let until = (set.owed == OwedRetained::All).then_some(behind);
         for (index, rule) in self.bridge.config.rules.iter().enumerate() {
             if rule.covers(Way::Out) && !rule.joins_local_group() {
                 let filter = rule.local_filter().as_bytes().into();
@@ -100,6 +105,10 @@ impl Forwarder<'_> {
     }
 
     pub fn replays_finished(&mut self) {
-        if self.bridge.retained_set.must_repeat { self.begin_replays() } else { self.owe_retained_set(false) }
+        if self.bridge.retained_set.must_repeat {
+            self.begin_replays()
+        } else {
+            self.owe_retained_set(OwedRetained::Nothing)
+        }
     }
 }

@@ -13,6 +13,7 @@ use crate::context::Timer;
 use crate::interface::LoginSubject;
 use crate::log::Escaped;
 use crate::session::Identity;
+use crate::store::OwedRetained;
 use crate::subscriptions::Subscription;
 use crate::{Instant, Message, Origin, Verdict, topic};
 
@@ -86,8 +87,7 @@ impl Forwarder<'_> {
             self.session.drop_replays(self.cx);
         }
         if sends_more {
-            self.bridge.retained_set.queue_has_gaps = true;
-            self.owe_retained_set(true);
+            self.owe_retained_set(OwedRetained::All);
         }
     }
 

@@ -7,6 +7,7 @@ use crate::connection::{CloseReason, Role, Stage};
 use crate::context::HAS_ADMIN;
 use crate::ids::BridgeId;
 use crate::status::Loss;
+use crate::store::OwedRetained;
 use crate::topic::Filter;
 use crate::{ConnectionId, config};
 
@@ -16,7 +17,7 @@ impl Broker {
         number: u64,
         name: &str,
         remote_broker: &str,
-        owes_retained: bool,
+        owes_retained: OwedRetained,
     ) -> BridgeId {
         self.bridges.insert(|id| {
             let session = self.sessions.add_for_bridge(&mut self.cx, id, number);
@@ -31,7 +32,7 @@ impl Broker {
             let known = unconfigured.iter().position(|&id| self.bridges[id].config().name == config.name);
             let id = known.map(|at| unconfigured.remove(at)).unwrap_or_else(|| {
                 let number = self.cx.next_number();
-                let id = self.add_bridge(number, &config.name, "", true);
+                let id = self.add_bridge(number, &config.name, "", OwedRetained::BeforeQueue);
                 self.forwarder(id).store();
                 id
             });

@@ -23,7 +23,7 @@ use core::ops::Range;
 
 pub use self::change::{Change, ChangeWriter, changes};
 pub use self::memory::MemoryStore;
-pub use self::record::{DeliveryOptions, ParkReason, Record};
+pub use self::record::{DeliveryOptions, OwedRetained, ParkReason, Record};
 use crate::Instant;
 
 /// Changes to apply all together.

@@ -8,6 +8,19 @@ use crate::Instant;
 use crate::codec::{QoS, Reason, SubscriptionOptions};
 use crate::config::{BacklogPolicy, ListenerId};
 
+/// The retained messages that a bridge has yet to send, apart from those in its queue.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum OwedRetained {
+    /// The remote broker has had them all.
+    #[default]
+    Nothing,
+    /// Those that are older than the queue's oldest message. The queue has the rest.
+    BeforeQueue,
+    /// The queue may lack newer ones too, as it does after a new rule or a purge.
+    All,
+}
+
 /// How one queue is to deliver a message.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,8 +104,7 @@ pub enum Record<'a> {
         /// The remote broker that its QoS 2 state belongs to: its address and, for a Hikyaku, a space and the
         /// identity of its store.
         address: &'a [u8],
-        /// Whether the remote broker still lacks the retained set.
-        owes_retained: bool,
+        owes_retained: OwedRetained,
     },
     /// A topic that a bridge has parked. Its messages are in a queue of their own.
     Parked {
@@ -305,7 +317,7 @@ impl<'a> Record<'a> {
                 join(&numbers, &[client_id], username.unwrap_or_default())
             }
             Self::Bridge { name, address, owes_retained, .. } => {
-                join(&[owes_retained.into()], &[name], address)
+                join(&[owes_retained as u64], &[name], address)
             }
             Self::Group { name, filter, ended, .. } => join(&[ended.into()], &[name], filter),
             Self::Parked { session, topic, copy, reason, .. } => {
@@ -376,7 +388,9 @@ impl<'a> Record<'a> {
                 }
             }
             b'b' => {
-                Self::Bridge { id, owes_retained: flag(&mut value)?, name: value.bytes()?, address: value.0 }
+                let owed = [OwedRetained::Nothing, OwedRetained::BeforeQueue, OwedRetained::All];
+                let owes_retained = *owed.get(value.number::<usize>()?).ok_or(Corrupt)?;
+                Self::Bridge { id, owes_retained, name: value.bytes()?, address: value.0 }
             }
             b'g' => Self::Group { id, ended: flag(&mut value)?, name: value.bytes()?, filter: value.0 },
             b'p' => Self::Parked {

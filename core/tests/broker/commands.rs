@@ -121,6 +121,18 @@ fn a_topics_retained_value_still_crosses_a_bridge_that_is_purged() {
 }
 
 #[test]
+fn a_purged_retained_value_crosses_after_a_crash_although_an_older_message_was_kept() {
+    let hub = Hub::bridged(&["# out 1"], |bridge| bridge.max_inflight_messages = Some(1));
+    hub.answer().drain();
+    hub.publish(msg("kept", 1));
+    hub.publish_all(bulk("readings", 3000, KIB));
+    hub.publish(msg("tail", 2).retained());
+    assert_eq!(purge(&hub, "up"), (3001, 1));
+    hub.crash_and_start();
+    assert_eq!(hub.answer_again().drain_patiently().topics(), ["kept", "tail"]);
+}
+
+#[test]
 fn a_reply_waits_until_the_change_is_durable() {
     let hub = Hub::default();
     hub.absentee("away", "a", 1);

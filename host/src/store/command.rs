@@ -11,7 +11,7 @@ use std::sync::Arc;
 use hikyaku_core::Message;
 use hikyaku_core::codec::QoS;
 use hikyaku_core::log::Escaped;
-use hikyaku_core::store::{Change, ChangeWriter, Record};
+use hikyaku_core::store::{Change, ChangeWriter, OwedRetained, Record};
 
 use self::contents::{Contents, Tally};
 use self::output::{message_json, write_json_line, write_purged};
@@ -215,7 +215,7 @@ pub(crate) fn plan_purge(store: &mut impl Source, name: &str) -> Result<Purge, E
         ) if queues.contains(&queue) => batch.write(Change::Delete { key }),
         // Any of the messages may have been a topic's retained value, which must still cross.
         Ok(Record::Bridge { id, name, address, .. }) if contents.with_parts(id).contains(&wanted) => {
-            Record::Bridge { id, name, address, owes_retained: true }.put(&mut batch);
+            Record::Bridge { id, name, address, owes_retained: OwedRetained::All }.put(&mut batch);
         }
         Ok(Record::RetainedState { session, topic, remote, change })
             if change > UNQUEUED && is_purged(session, topic) =>

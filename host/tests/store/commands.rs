@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use hikyaku_core::codec::{QoS, Reason};
 use hikyaku_core::status::ParkReason;
-use hikyaku_core::store::{ChangeWriter, DeliveryOptions, Record};
+use hikyaku_core::store::{ChangeWriter, DeliveryOptions, OwedRetained, Record};
 use hikyaku_host::store::{Command, Error, Folder, Store, parked_topics};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -227,11 +227,11 @@ fn purge_takes_parked_topics_and_leaves_their_retained_values_to_be_queued_again
 fn a_bridge_that_is_purged_owes_its_retained_messages() {
     let (folder, mut changes) = (copy(), ChangeWriter::default());
     let bridge = |owes_retained| Record::Bridge { id: 2, name: b"up", address: b"hub:1883", owes_retained };
-    bridge(false).put(&mut changes);
+    bridge(OwedRetained::Nothing).put(&mut changes);
     let mut store = open(&folder);
     store.apply(batch(1, changes.finish()), SystemTime::now());
     store.close().unwrap();
-    for (queue, owes_retained) in [("away", false), ("up", true)] {
+    for (queue, owes_retained) in [("away", OwedRetained::Nothing), ("up", OwedRetained::All)] {
         output(&folder, Command::Purge { queue: queue.into() });
         let mut is_found = false;
         open(&folder)

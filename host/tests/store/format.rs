@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use hikyaku_core::codec::{QoS, SubscriptionOptions};
 use hikyaku_core::config::ListenerId;
-use hikyaku_core::store::{Change, ChangeWriter, DeliveryOptions, MemoryStore, Record};
+use hikyaku_core::store::{Change, ChangeWriter, DeliveryOptions, MemoryStore, OwedRetained, Record};
 use hikyaku_core::{Arrival, Instant, Message, Origin};
 use hikyaku_host::store::{Folder, Options, Store};
 use hikyaku_simulator::SimDisk;
@@ -44,7 +44,7 @@ fn batches() -> [Vec<u8>; 2] {
             expiry: u32::MAX,
             offline_since,
         },
-        Record::Bridge { id: 2, name: b"up", address: b"hub:1883", owes_retained: true },
+        Record::Bridge { id: 2, name: b"up", address: b"hub:1883", owes_retained: OwedRetained::BeforeQueue },
         Record::Group { id: 3, name: b"work", filter: b"site/#", ended: false },
         Record::Scratch { queue: 4 },
         Record::Subscription { session: 1, filter: b"site/#", options, identifier: 7 },

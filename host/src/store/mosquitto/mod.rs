@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use hikyaku_core::codec::QoS;
 use hikyaku_core::config::ListenerId;
-use hikyaku_core::store::{Change, ChangeWriter, DeliveryOptions, Record};
+use hikyaku_core::store::{Change, ChangeWriter, DeliveryOptions, OwedRetained, Record};
 use hikyaku_core::{Arrival, Config, Instant, Message, topic};
 
 pub use self::chunk::Unreadable;
@@ -123,7 +123,7 @@ impl<'a> Import<'a> {
         if let Some(bridge) = bridge {
             let address = bridge.addresses.first().map(ToString::to_string).unwrap_or_default();
             let (name, address) = (bridge.name.as_bytes(), address.as_bytes());
-            Record::Bridge { id, name, address, owes_retained: false }.put(&mut self.batch);
+            Record::Bridge { id, name, address, owes_retained: OwedRetained::Nothing }.put(&mut self.batch);
             self.summary.bridges += 1;
         } else {
             // A client that was connected when the file was saved has no expiry time yet.
