@@ -272,7 +272,7 @@ impl Broker {
     }
 
     /// `None` if the session is offline.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn sender(&mut self, id: SessionId) -> Option<Sender<'_, Bridge>> {
         Sender::new(&mut self.cx, &mut self.sessions[id], &mut self.connections, &mut self.bridges)
     }

@@ -94,7 +94,7 @@ impl<'a> Routing<'a> {
         self.with_origin(sessions).encoded_len()
     }
 
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn share(&mut self, cx: &mut Context, sessions: &Sessions) -> SharedMessage {
         let shared = self.shared.take().unwrap_or_else(|| cx.budget.keep(&self.with_origin(sessions)));
         if !self.is_last {

@@ -27,7 +27,7 @@ impl PublishHeader<'_> {
         self.properties[0].len() + self.properties[1].len()
     }
 
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn body_len(&self) -> usize {
         let id_len = if self.qos == QoS::AtMostOnce { 0 } else { 2 };
         let properties = self.properties_len();

@@ -66,12 +66,19 @@ impl Connection {
             0 => Tier::Traffic,
             waiting => budget.tier(waiting + size, Tier::Backlog),
         };
-        let encode = |out: &mut Vec<u8>| {
-            header.encode(out);
-            out.extend_from_slice(copied);
-        };
         let order = (publish.order, cx.journal.pending(publish.after));
-        if !self.outbox.write(budget, order, (size, tier), shared, encode) {
+        let is_written = self.outbox.write(
+            budget,
+            order,
+            (size, tier),
+            shared,
+            #[cfg_attr(not(target_os = "none"), inline(always))]
+            |out| {
+                header.encode(out);
+                out.extend_from_slice(copied);
+            },
+        );
+        if !is_written {
             return false;
         }
         // The commit is requested only after a successful write. Each commit wakes the senders that found no memory, so
@@ -155,7 +162,7 @@ impl Connection {
     }
 
     /// Tells the driver if there is output, and asks to hear of the next commit if packets wait for one.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn notify(&mut self, cx: &mut Context) {
         if self.output_since.is_none() && self.outbox.has_output() {
             self.output_since = Some(cx.now);

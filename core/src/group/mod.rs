@@ -178,9 +178,12 @@ impl Group {
 
     #[inline]
     pub fn level(&self, cx: &Context) -> QueueLevel {
-        let level =
-            if self.holds_dead_letters() { QueueLevel::of_dead_letters } else { QueueLevel::of_group };
-        level(cx, self.queue.total(), self.settings.max_queued_bytes)
+        let (held, max_bytes) = (self.queue.total(), self.settings.max_queued_bytes);
+        if self.holds_dead_letters() {
+            QueueLevel::of_dead_letters(cx, held, max_bytes)
+        } else {
+            QueueLevel::of_group(cx, held, max_bytes)
+        }
     }
 
     #[inline]

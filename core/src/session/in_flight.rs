@@ -279,7 +279,7 @@ impl InFlight {
         self.overdue -= usize::from(delivery.is_overdue);
     }
 
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn push(&mut self, budget: &mut Budget, state: DeliveryState, delivery: Delivery) {
         self.count_in(state, &delivery);
         budget.extend(&mut self.by_state[state as usize]).push_back(delivery);
@@ -290,7 +290,7 @@ impl InFlight {
         budget.extend(&mut self.by_state[state as usize]).push_front(delivery);
     }
 
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn pop(&mut self, budget: &mut Budget, state: DeliveryState) -> Option<Delivery> {
         let delivery = self.by_state[state as usize].pop_front()?;
         self.count_out(state, &delivery);
@@ -299,7 +299,7 @@ impl InFlight {
     }
 
     /// Takes the delivery that an acknowledgement names, which is nearly always the oldest.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn take(&mut self, budget: &mut Budget, packet_id: u16) -> Option<Delivery> {
         if self.oldest_sent().is_some_and(|oldest| oldest.packet_id == packet_id) {
             return self.pop(budget, DeliveryState::Sent);
@@ -376,7 +376,7 @@ impl InFlight {
 
     /// Returns whether the acknowledgement clock should restart: nothing else is in flight, and this is not a retry on
     /// the same connection.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn push_sent(&mut self, budget: &mut Budget, delivery: Delivery, is_new: bool) -> bool {
         self.is_retrying &= !is_new;
         let is_first = self.in_window() == 0 && !self.is_retrying;

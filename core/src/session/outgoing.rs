@@ -96,7 +96,7 @@ impl Session {
     ///
     /// A receiver that may hold a QoS 2 identifier is sent a PUBREL, also if the message is given up.
     /// It would otherwise take the next message with that identifier for a repeat.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn complete(
         &mut self,
         cx: &mut Context,

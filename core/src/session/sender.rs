@@ -123,7 +123,7 @@ impl<'a, P: SendPolicy> Sender<'a, P> {
     }
 
     /// Whether a new message can go now at this QoS.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn has_room(&self, qos: QoS) -> bool {
         let (in_flight, now) = (self.session.in_flight(), self.cx.now);
         if qos == QoS::AtMostOnce || self.connection.peer().max_qos == QoS::AtMostOnce {
@@ -235,7 +235,7 @@ impl<'a, P: SendPolicy> Sender<'a, P> {
 
     /// Sends an entry for the first time.
     #[inline]
-    pub fn send(&mut self, mut entry: Entry, options: DeliveryOptions, via: Via<'_>) -> Sent<Entry> {
+    pub fn send(&mut self, entry: Entry, options: DeliveryOptions, via: Via<'_>) -> Sent<Entry> {
         let mut attempt = self.attempt(options);
         let (mut group, mut parked, mut lane, mut share) = (None, None, None, None);
         let (mut queue, mut is_durable) = (self.session.number, self.session.is_durable);
@@ -276,11 +276,9 @@ impl<'a, P: SendPolicy> Sender<'a, P> {
             return Err((entry, error));
         } else if options.qos == QoS::AtMostOnce {
             return Ok(Some(entry));
-        } else if is_stored {
-            entry.unstore(&mut self.cx.journal, queue);
         }
         let packet_id = self.session.in_flight_mut().use_id();
-        let delivery = Delivery {
+        let mut delivery = Delivery {
             group,
             parked,
             lane,
@@ -288,6 +286,7 @@ impl<'a, P: SendPolicy> Sender<'a, P> {
             ..Delivery::new(entry, options, packet_id, self.cx.now)
         };
         if is_stored {
+            delivery.entry.unstore(&mut self.cx.journal, queue);
             delivery.store(self.cx, self.session.number, share);
             self.session.depend_on(attempt.after);
         }
@@ -316,7 +315,7 @@ impl<'a, P: SendPolicy> Sender<'a, P> {
         }
     }
 
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn await_ack(&mut self, delivery: Delivery, is_new: bool) {
         if self.session.in_flight_mut().push_sent(&mut self.cx.budget, delivery, is_new) {
             self.connection.restart_ack_clock(self.cx.now);
