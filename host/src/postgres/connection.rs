@@ -12,7 +12,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::task::Context;
+use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
@@ -26,19 +27,25 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::error::Result;
 use super::{Certainty, Error, Settings};
-use crate::config::{DatabaseUrl, SslMode, read_password};
+use crate::config::{SslMode, read_password};
 use crate::transport::database_tls;
 
 pub type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 /// How often a call that waits looks at the lease.
 const LEASE_CHECK: Duration = Duration::from_millis(50);
+/// Looking a host up and logging in may each take this many times `connect_timeout`. That must be short, so that a
+/// host that has vanished is soon passed over, but a host that answers may be busy or far away.
+const LOGIN_FACTOR: u32 = 5;
+/// However short the lease is, a server may take this long to fetch a large message from its disk.
+const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Every query finds its rows by a primary key. The planner would often choose to read a whole table instead, since a
 /// queue's table can be empty when it is analysed and large a minute later.
 const SESSION: &str = "
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
     SET default_transaction_isolation = 'read committed'; SET client_min_messages = warning;
+    SET statement_timeout = 0;
     SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 4;
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
 
@@ -70,7 +77,7 @@ impl Connection {
                 address.into_iter().for_each(|address| _ = config.hostaddr(address));
                 let open =
                     |encryption| Self::open_one(settings, config.ssl_mode(encryption), &tls, lease.clone());
-                match negotiate(url, if address.is_some() { url.ssl_mode } else { SslMode::Disable }, open) {
+                match negotiate(if address.is_some() { url.ssl_mode } else { SslMode::Disable }, open) {
                     outcome @ (Ok(_) | Err(Error::LeaseLost)) => return outcome,
                     Err(error) => fail(error),
                 }
@@ -90,9 +97,14 @@ impl Connection {
         let waiter = Waiter::new(settings, lease)?;
         let (client, mut socket) = waiter.wait(config.connect(tls.clone()))?;
         let is_unreplicated = Arc::new(AtomicBool::new(false));
-        let flag = Arc::clone(&is_unreplicated);
+        let (flag, has_traffic) = (Arc::clone(&is_unreplicated), Arc::clone(&waiter.has_traffic));
         waiter.runtime().spawn(async move {
-            while let Some(Ok(message)) = poll_fn(|cx| socket.poll_message(cx)).await {
+            // This task is woken only when there are bytes to move.
+            let mut poll = |cx: &mut Context<'_>| {
+                has_traffic.store(true, Ordering::Relaxed);
+                socket.poll_message(cx)
+            };
+            while let Some(Ok(message)) = poll_fn(&mut poll).await {
                 if matches!(message, AsyncMessage::Notice(it) if it.routine() == Some("SyncRepWaitForLSN")) {
                     flag.store(true, Ordering::Relaxed);
                 }
@@ -103,13 +115,18 @@ impl Connection {
             return Err(Error::Unavailable("it is read-only".into()));
         }
         connection.run(&format!("{SESSION}; {}", server_timeouts("SESSION", settings.lease)))?;
-        connection.set_timeout(settings.lease);
+        connection.wait_at_least(settings.lease);
         Ok(connection)
     }
 
-    /// Sets how long this side waits for each answer.
+    /// Sets how long a call goes on while no byte moves.
     pub fn set_timeout(&self, timeout: Duration) {
         self.waiter.timeout.set(timeout);
+    }
+
+    /// The same for calls that need not fail quickly.
+    pub fn wait_at_least(&self, timeout: Duration) {
+        self.set_timeout(timeout.max(LEAST_PATIENCE));
     }
 
     /// Lets calls go on though the lease is over.
@@ -138,7 +155,7 @@ impl Connection {
         self.call(try_join_all(calls)).map(drop)
     }
 
-    /// Reads a result of any size. The time limit is for each row.
+    /// Reads a result of any size.
     pub fn for_each(
         &self,
         sql: &'static str,
@@ -181,31 +198,24 @@ fn addresses(settings: &Settings, host: &str, lease: Option<Certainty>) -> Resul
 }
 
 /// Tries with and without TLS, in the order that `mode` gives. If both fail, the first error is the more telling.
-fn negotiate(
-    url: &DatabaseUrl,
-    mode: SslMode,
-    mut open: impl FnMut(Encryption) -> Result<Connection>,
-) -> Result<Connection> {
+fn negotiate(mode: SslMode, mut open: impl FnMut(Encryption) -> Result<Connection>) -> Result<Connection> {
     let (first, second) = match mode {
         SslMode::Disable => (Encryption::Disable, None),
         SslMode::Allow => (Encryption::Disable, Some(Encryption::Require)),
         SslMode::Prefer => (Encryption::Prefer, Some(Encryption::Disable)),
         SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => (Encryption::Require, None),
     };
-    let start = Instant::now();
-    open(first).or_else(|error| match second.filter(|_| start.elapsed() < url.connect_timeout) {
+    open(first).or_else(|error| match second.filter(|_| !matches!(error, Error::Timeout(_))) {
         Some(second) => open(second).or(Err(error)),
         None => Err(error),
     })
 }
 
-/// Statements that make the server end a statement, or an idle transaction, after this time. Zero is never. `scope` is
-/// `SESSION` or `LOCAL`.
+/// Statements that make the server end a wait for a lock, or an idle transaction, after this time. Zero is never.
+/// `scope` is `SESSION` or `LOCAL`.
 pub fn server_timeouts(scope: &str, timeout: Duration) -> String {
     let millis = timeout.as_millis();
-    format!(
-        "SET {scope} statement_timeout = {millis}; SET {scope} idle_in_transaction_session_timeout = {millis}"
-    )
+    format!("SET {scope} lock_timeout = {millis}; SET {scope} idle_in_transaction_session_timeout = {millis}")
 }
 
 /// All but the host. The password's file is read each time, so that a new password needs no restart.
@@ -222,6 +232,7 @@ fn config(settings: &Settings, purpose: &str) -> Result<Config> {
     url.database.iter().for_each(|database| _ = config.dbname(database));
     url.options.iter().for_each(|options| _ = config.options(options));
     config.application_name(format!("{} {purpose}", url.application_name.as_deref().unwrap_or("hikyaku")));
+    config.connect_timeout(url.connect_timeout);
     // However long the lease is, a server whose machine has vanished is given up on within ten seconds.
     config.keepalives_idle(Duration::from_secs(5)).keepalives_interval(Duration::from_secs(1));
     config.tcp_user_timeout(Duration::from_secs(10));
@@ -238,13 +249,16 @@ struct Waiter {
     /// It has no thread of its own, so the connection does something only during a call.
     runtime: Option<Runtime>,
     timeout: Cell<Duration>,
+    /// Set when bytes move, which starts the timeout again.
+    has_traffic: Arc<AtomicBool>,
     lease: Option<Certainty>,
 }
 
 impl Waiter {
     fn new(settings: &Settings, lease: Option<Certainty>) -> Result<Self> {
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(Self { runtime: Some(runtime), timeout: settings.url.connect_timeout.into(), lease })
+        let timeout = Cell::new(settings.url.connect_timeout * LOGIN_FACTOR);
+        Ok(Self { runtime: Some(runtime), timeout, has_traffic: Arc::default(), lease })
     }
 
     fn runtime(&self) -> &Runtime {
@@ -252,7 +266,8 @@ impl Waiter {
     }
 
     fn wait<T, E: Into<Error>>(&self, call: impl Future<Output = Result<T, E>>) -> Result<T> {
-        let (mut call, start) = (pin!(call), Instant::now());
+        // Counting waits, and not reading a clock, leaves out the time in which this process was busy or frozen.
+        let (mut call, mut silence) = (pin!(call), Duration::ZERO);
         self.runtime().block_on(async {
             loop {
                 match tokio::time::timeout(LEASE_CHECK, call.as_mut()).await {
@@ -260,10 +275,11 @@ impl Waiter {
                     Err(_) if self.lease.as_ref().is_some_and(Certainty::is_over) => {
                         return Err(Error::LeaseLost);
                     }
-                    Err(_) if start.elapsed() >= self.timeout.get() => {
+                    Err(_) if self.has_traffic.swap(false, Ordering::Relaxed) => silence = Duration::ZERO,
+                    Err(_) if silence >= self.timeout.get() => {
                         return Err(Error::timeout(self.timeout.get()));
                     }
-                    Err(_) => {}
+                    Err(_) => silence += LEASE_CHECK,
                 }
             }
         })

@@ -1,6 +1,7 @@
 //! What can go wrong with a database.
 
 use std::error::Error as _;
+use std::io;
 use std::time::Duration;
 
 use hikyaku_core::log::Escaped;
@@ -18,6 +19,9 @@ pub enum Error {
     /// The database is away, or has failed in a way that may pass.
     #[error("{0}")]
     Unavailable(String),
+    /// The database has not answered in time.
+    #[error("{0}")]
+    Timeout(String),
     /// The login, the rights or a file is wrong, and trying again will not help.
     #[error("{0}")]
     Misconfigured(String),
@@ -42,7 +46,7 @@ pub enum Error {
 
 impl Error {
     pub(super) fn timeout(after: Duration) -> Self {
-        Self::Unavailable(format!("no answer within {:.1} s", after.as_secs_f32()))
+        Self::Timeout(format!("no answer within {:.1} s", after.as_secs_f32()))
     }
 
     /// Whether the same call may succeed later, with no help from an operator.
@@ -55,7 +59,10 @@ impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
         let Some(refusal) = error.as_db_error() else {
             let cause = error.source().map(|cause| format!(": {cause}")).unwrap_or_default();
-            return Self::Unavailable(format!("{error}{cause}"));
+            let io_error = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+            let is_timeout = io_error.is_some_and(|it| it.kind() == io::ErrorKind::TimedOut);
+            let kind = if is_timeout { Self::Timeout } else { Self::Unavailable };
+            return kind(format!("{error}{cause}"));
         };
         // The error's detail is left out, because it can quote a row.
         let text = Escaped(refusal.message()).to_string();
@@ -65,8 +72,8 @@ impl From<tokio_postgres::Error> for Error {
     }
 }
 
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
         Self::Unavailable(crate::describe_error(&error))
     }
 }

@@ -176,7 +176,7 @@ impl Writer {
         let extra =
             (rows.queued_bytes() + rows.record_bytes()) / SLOWEST_BYTES + most_deleted as u64 / SLOWEST_ROWS;
         let timeout = self.settings.lease + Duration::from_secs(extra);
-        connection.set_timeout(timeout);
+        connection.wait_at_least(timeout);
         connection.run(&format!("BEGIN; {}", server_timeouts("LOCAL", timeout)))?;
 
         let row = connection.query(LOCK, &[&self.store])?.pop().ok_or(Error::Deposed)?;

@@ -2,7 +2,7 @@
 
 use hikyaku_blackbox::{Broker, Message, Postgres, Signal, eventually, numbers, run};
 
-use crate::{HIKYAKU, is_active};
+use crate::{HIKYAKU, LONG_LEASE, is_active};
 
 /// Runs a command with the broker's configuration, and gives what it printed.
 #[track_caller]
@@ -17,7 +17,8 @@ fn command(broker: &Broker, arguments: &str, code: i32) -> String {
 #[ignore = "needs postgresql"]
 fn a_store_is_inspected_exported_and_purged() {
     let server = Postgres::start("");
-    let mut hub = HIKYAKU.prepare(&format!("persistence_url {}\nshare_group work jobs", server.url()));
+    let mut hub =
+        HIKYAKU.prepare(&format!("persistence_url {}\n{LONG_LEASE}\nshare_group work jobs", server.url()));
     assert!(command(&hub, "store inspect", 1).contains("there is no store 'default' in PostgreSQL"));
     hub.start();
     hub.client("writer").connect().publish_all("jobs", &numbers(0..30));
@@ -60,7 +61,7 @@ fn a_store_moves_into_the_database_and_back() {
     let mut writer = hub.client("writer").connect();
     writer.publish_all("jobs", &jobs);
     writer.try_publish(Message { retain: true, ..Message::new("state", "on", 1) }).unwrap();
-    hub.configure(&format!("persistence_url {}", server.url()));
+    hub.configure(&format!("persistence_url {}\n{LONG_LEASE}", server.url()));
     assert!(command(&hub, "store migrate --from old", 1).contains("in use by another process"));
     hub.stop(Signal::TERM);
 

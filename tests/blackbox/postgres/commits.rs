@@ -1,22 +1,13 @@
 //! What a commit checks, and what it leaves in the tables.
 
-use std::time::Duration;
-
-use hikyaku_blackbox::{Link, Postgres, eventually};
+use hikyaku_blackbox::{Link, Postgres};
 use hikyaku_core::Input;
 use hikyaku_core::store::suite::{batch, encode, load_all, push};
 use hikyaku_core::store::{Change, ChangeWriter, Health, MemoryStore, Record};
 
-use crate::driver::Holder;
-use crate::tap::{Cut, Tap};
-
-/// So long that no lease runs out, and no renewal comes, unless a test sees to it.
-const LONG_LEASE: &str = "persistence_lease 3600";
-const EXPIRE: &str = "UPDATE hikyaku_leases SET expires = '-infinity'";
-
-fn through(tap: &Tap, server: &Postgres) -> String {
-    format!("{}?sslmode=disable", Postgres::url_through(&[tap.listen(server.port.number)]))
-}
+use crate::driver::{Holder, expect_deposed, is_stored};
+use crate::tap::{Cut, Tap, through};
+use crate::{EXPIRE, LONG_LEASE};
 
 fn positions(holder: &Holder, queue: u64) -> Vec<u64> {
     holder.contents().load(&load_all(queue)).items.iter().map(|item| item.position).collect()
@@ -24,23 +15,6 @@ fn positions(holder: &Holder, queue: u64) -> Vec<u64> {
 
 fn wait_for_queued_bytes(holder: &Holder, bytes: u64) {
     holder.wait_for(|input| matches!(input, Input::StoreUsage(usage) if usage.queued_bytes == bytes));
-}
-
-fn is_stored(input: &Input<'_>) -> bool {
-    matches!(input, Input::Stored(_))
-}
-
-/// Waits until a holder has given the store up, which it must do without reporting any more batches.
-#[track_caller]
-fn expect_deposed(holder: &Holder) {
-    eventually("the holder to notice", || {
-        let is_over = holder.active().lease.is_over();
-        assert!(
-            !std::iter::from_fn(|| holder.next(Duration::ZERO)).any(|it| is_stored(&it)),
-            "it has committed"
-        );
-        is_over
-    });
 }
 
 #[test]
@@ -132,37 +106,6 @@ fn a_commit_that_the_replica_lacks_is_not_reported() {
 
 #[test]
 #[ignore = "needs postgresql"]
-fn a_database_that_has_gone_back_in_time_is_noticed() {
-    let (mut primary, mut replica) = (Postgres::start(""), Postgres::unmade());
-    let mut holder =
-        Holder::start(&Postgres::url_through(&[primary.port.number, replica.port.number]), LONG_LEASE);
-    assert!(holder.log().contains("does not wait for a replica"));
-    let mut changes = ChangeWriter::default();
-    [Record::Identity(7), Record::Received { session: 1, packet_id: 1 }]
-        .iter()
-        .for_each(|it| it.put(&mut changes));
-    holder.active().store.store(batch(1, changes.finish()));
-    holder.commit(2, [push(1, 0, b"kept")]);
-    replica.follow(&primary);
-    replica.kill();
-    holder.commit(3, [push(1, 1, b"lost")]);
-    holder.commit(4, [push(1, 2, b"lost")]);
-    primary.kill();
-    holder.store(5, [push(1, 3, b"never acknowledged")]);
-    replica.restart();
-    replica.promote();
-    expect_deposed(&holder);
-
-    holder.take_over();
-    assert!(holder.log().contains("GONE BACK IN TIME. It lacks 2 commits"));
-    // What it knew of its peers' QoS 2 exchanges is void.
-    let mut expected = MemoryStore::default();
-    expected.apply(&encode([push(1, 0, b"kept")])).unwrap();
-    assert_eq!(holder.contents(), expected);
-}
-
-#[test]
-#[ignore = "needs postgresql"]
 fn a_message_for_many_queues_is_stored_once_and_settled_rows_are_deleted() {
     const ROWS: &str = "SELECT (SELECT count(*) FROM hikyaku_runs), (SELECT count(*) FROM hikyaku_shared),
         (SELECT count(*) FROM hikyaku_queues)";
@@ -194,11 +137,42 @@ fn a_message_for_many_queues_is_stored_once_and_settled_rows_are_deleted() {
 #[ignore = "needs postgresql"]
 fn the_brokers_clock_goes_on_by_the_databases() {
     let server = Postgres::start("");
-    Holder::start(&server.url(), "").commit(5_000_000, []);
+    Holder::start(&server.url(), LONG_LEASE).commit(5_000_000, []);
     let resumed = |shift: i64| {
         server.sql(&format!("UPDATE hikyaku_stores SET wall_time = wall_time + {shift}"));
-        Holder::start(&server.url(), "").active().now.as_millis()
+        Holder::start(&server.url(), LONG_LEASE).active().now.as_millis()
     };
     assert!((8_600_000..9_000_000).contains(&resumed(-3_600_000)));
     assert_eq!(resumed(7_200_000), 5_000_001);
+}
+
+#[test]
+#[ignore = "needs postgresql"]
+fn a_database_that_has_gone_back_in_time_is_noticed() {
+    let (mut primary, mut replica) = (Postgres::start(""), Postgres::unmade());
+    let mut holder =
+        Holder::start(&Postgres::url_through(&[primary.port.number, replica.port.number]), LONG_LEASE);
+    assert!(holder.log().contains("does not wait for a replica"));
+    let mut changes = ChangeWriter::default();
+    [Record::Identity(7), Record::Received { session: 1, packet_id: 1 }]
+        .iter()
+        .for_each(|it| it.put(&mut changes));
+    holder.active().store.store(batch(1, changes.finish()));
+    holder.commit(2, [push(1, 0, b"kept")]);
+    replica.follow(&primary);
+    replica.kill();
+    holder.commit(3, [push(1, 1, b"lost")]);
+    holder.commit(4, [push(1, 2, b"lost")]);
+    primary.kill();
+    holder.store(5, [push(1, 3, b"never acknowledged")]);
+    replica.restart();
+    replica.promote();
+    expect_deposed(&holder);
+
+    holder.take_over();
+    assert!(holder.log().contains("GONE BACK IN TIME. It lacks 2 commits"));
+    // What it knew of its peers' QoS 2 exchanges is void.
+    let mut expected = MemoryStore::default();
+    expected.apply(&encode([push(1, 0, b"kept")])).unwrap();
+    assert_eq!(holder.contents(), expected);
 }

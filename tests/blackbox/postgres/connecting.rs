@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use hikyaku_blackbox::{Broker, CERTS, Port, Postgres, Signal, eventually, run};
 
-use crate::{HIKYAKU, is_active};
+use crate::{HIKYAKU, LONG_LEASE, is_active};
 
 #[track_caller]
 fn refusal(hub: &Broker) -> String {
@@ -17,7 +17,10 @@ fn refusal(hub: &Broker) -> String {
 #[ignore = "needs postgresql"]
 fn a_password_comes_from_the_url_a_file_or_the_environment_and_is_never_shown() {
     let server = Postgres::start("");
-    let bare = format!("log_type all\npersistence_url postgresql://hub@127.0.0.1:{}/mqtt", server.port);
+    let bare = format!(
+        "log_type all\n{LONG_LEASE}\npersistence_url postgresql://hub@127.0.0.1:{}/mqtt",
+        server.port
+    );
     let mut hub = HIKYAKU.prepare(&bare);
     let works = |hub: &mut Broker, variable: &str| {
         hub.start_with(hub.command(&["-c", "broker.conf"]).env("PGPASSWORD", variable));
@@ -25,7 +28,7 @@ fn a_password_comes_from_the_url_a_file_or_the_environment_and_is_never_shown() 
         assert!(!hub.log().contains("sesame"));
     };
     works(&mut hub, Postgres::PASSWORD);
-    hub.configure(&format!("log_type all\npersistence_url {}", server.url()));
+    hub.configure(&format!("log_type all\n{LONG_LEASE}\npersistence_url {}", server.url()));
     works(&mut hub, "wrong");
     hub.configure(&format!("{bare}\npersistence_password_file password"));
     assert!(refusal(&hub).contains("persistence_password_file password: no such file"));
@@ -42,9 +45,9 @@ fn a_password_comes_from_the_url_a_file_or_the_environment_and_is_never_shown() 
 #[ignore = "needs postgresql"]
 fn sslmode_means_what_it_does_in_libpq() {
     let server = Postgres::start("");
-    let hub = HIKYAKU.start(&format!("persistence_url {}", server.url()));
+    let hub = HIKYAKU.start(&format!("persistence_url {}\n{LONG_LEASE}", server.url()));
     let connects = |query: &str| {
-        let tool = HIKYAKU.prepare(&format!("persistence_url {}?{query}", server.url()));
+        let tool = HIKYAKU.prepare(&format!("persistence_url {}?{query}\n{LONG_LEASE}", server.url()));
         let mut inspect = tool.command(&["store", "inspect", "-c", "broker.conf"]);
         let (code, output) = run(inspect.env("HOME", tool.path("")).env_remove("PGSSLMODE"));
         println!("{query}: {output}");
@@ -92,9 +95,10 @@ fn hosts_that_are_closed_or_silent_are_passed_over_and_an_absent_database_is_wai
     let url =
         Postgres::url_through(&[closed.number, silent.local_addr().unwrap().port(), server.port.number]);
     server.kill();
-    let hub =
-        HIKYAKU.start(&format!("persistence_url {url}?connect_timeout=1&target_session_attrs=read-write"));
-    hub.wait_for_log("no answer within 1.0 s");
+    let hub = HIKYAKU.start(&format!(
+        "persistence_url {url}?connect_timeout=1&target_session_attrs=read-write\n{LONG_LEASE}"
+    ));
+    hub.wait_for_log("no answer within 5.0 s");
     assert!(!is_active(&hub));
     server.restart();
     eventually("the hub to serve", || is_active(&hub));
@@ -106,7 +110,7 @@ fn hosts_that_are_closed_or_silent_are_passed_over_and_an_absent_database_is_wai
 fn a_newer_store_is_refused_untouched_and_unsafe_settings_are_named() {
     const ROWS: &str = "SELECT s.xmin, l.xmin, * FROM hikyaku_stores s, hikyaku_leases l";
     let server = Postgres::start("fsync = off\nautovacuum = off");
-    let mut hub = HIKYAKU.start(&format!("persistence_url {}", server.url()));
+    let mut hub = HIKYAKU.start(&format!("persistence_url {}\n{LONG_LEASE}", server.url()));
     assert!(hub.log().contains("fsync is off") && hub.log().contains("autovacuum is off"));
     assert!(!hub.log().contains("replica"));
     hub.stop(Signal::TERM);

@@ -28,6 +28,12 @@ pub fn contents(store: &mut impl Source) -> MemoryStore {
     model
 }
 
+/// The settings for a URL, with more lines of configuration.
+pub fn settings(url: &str, more: &str) -> Settings {
+    let parsed = hikyaku_host::config::parse(format!("persistence_url {url}\n{more}")).unwrap();
+    Settings::new(&parsed.settings.persistence).unwrap()
+}
+
 /// One hub's side of a store in PostgreSQL.
 pub struct Holder {
     /// This field is dropped first.
@@ -40,9 +46,7 @@ pub struct Holder {
 impl Holder {
     /// Starts on a URL, with more lines of configuration. It may be a standby.
     pub fn start(url: &str, more: &str) -> Self {
-        let parsed = hikyaku_host::config::parse(format!("persistence_url {url}\n{more}")).unwrap();
-        let (settings, lines) =
-            (Settings::new(&parsed.settings.persistence).unwrap(), Arc::new(Mutex::default()));
+        let (settings, lines) = (settings(url, more), Arc::new(Mutex::default()));
         let logged: Arc<Mutex<String>> = Arc::clone(&lines);
         let log = Arc::new(move |_, line: String| {
             println!("{line}");
@@ -106,4 +110,21 @@ impl Holder {
     pub fn log(&self) -> String {
         self.lines.lock().unwrap().clone()
     }
+}
+
+pub fn is_stored(input: &Input<'_>) -> bool {
+    matches!(input, Input::Stored(_))
+}
+
+/// Waits until a holder has given the store up, which it must do without reporting any more batches.
+#[track_caller]
+pub fn expect_deposed(holder: &Holder) {
+    eventually("the holder to notice", || {
+        let is_over = holder.active().lease.is_over();
+        assert!(
+            !std::iter::from_fn(|| holder.next(Duration::ZERO)).any(|it| is_stored(&it)),
+            "it has committed"
+        );
+        is_over
+    });
 }

@@ -14,7 +14,7 @@ use rumqttc::{Packet, PubAck, PubComp, PubRec, PubRel, Publish, QoS};
 
 use crate::tap::{Cut, Tap};
 use crate::wire::Wire;
-use crate::{HIKYAKU, is_active};
+use crate::{EXPIRE, HIKYAKU, is_active, subscribe_at_any};
 
 const TOPICS: [(&str, QoS); 2] = [("load/1", QoS::AtLeastOnce), ("load/2", QoS::ExactlyOnce)];
 const WORKERS: [&str; 3] = ["worker1", "worker2", "worker3"];
@@ -173,7 +173,8 @@ impl Pair {
         for server in [&primary, &replica] {
             server.set("synchronous_standby_names", "*");
         }
-        let taps = [Tap::default(), Tap::default()];
+        let tap = Tap::default();
+        let taps = [tap.sibling(), tap];
         let hubs = [0, 1].map(|index| {
             let url =
                 Postgres::url_through(&[&primary, &replica].map(|it| taps[index].listen(it.port.number)));
@@ -187,6 +188,7 @@ impl Pair {
                  share_max_attempts 1000"
             ))
         });
+        eventually("the tables", || hubs.iter().any(is_active));
         primary.sql(AUDIT);
         Self { hubs, taps, primary, replica }
     }
@@ -224,7 +226,7 @@ impl Pair {
             }
             Fault::ExpireLease => {
                 tap.hold_lease(true);
-                self.primary.sql("UPDATE hikyaku_leases SET expires = '-infinity'");
+                self.primary.sql(EXPIRE);
                 wait_for_standby();
                 eventually("the old holder to stop", || !is_active(hub));
                 tap.hold_lease(false);
@@ -249,7 +251,7 @@ impl Pair {
     fn check(&self) {
         assert_eq!(self.primary.sql("SELECT * FROM intrusions"), "", "two hubs have both committed");
         for log in self.hubs.iter().map(Broker::log) {
-            assert!(!log.contains("GONE BACK") && !log.contains("has lost") && !log.contains("panicked"));
+            assert!(["GONE BACK", "gone back", "has lost", "panicked"].iter().all(|it| !log.contains(it)));
         }
     }
 }
@@ -261,7 +263,7 @@ fn nothing_acknowledged_is_lost_no_qos_2_is_doubled_and_only_one_hub_commits() {
     let (mut pair, tally) = (Pair::start(), &Tally::default());
     let ports = pair.hubs.each_ref().map(Broker::port);
     for id in WORKERS {
-        pair.hubs[pair.active()].client(id).persistent().connect().subscribe("$share/work/load/#", 2);
+        subscribe_at_any(&pair.hubs.each_ref(), id, "$share/work/load/#");
     }
     let edge = HIKYAKU.start(&format!(
         "connection hub

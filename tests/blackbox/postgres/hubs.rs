@@ -5,7 +5,7 @@ use std::net::TcpListener;
 
 use hikyaku_blackbox::{Broker, Link, Message, Postgres, Signal, eventually, numbers};
 
-use crate::{HIKYAKU, is_active};
+use crate::{HIKYAKU, is_active, subscribe_at_any};
 
 fn wait_until_active(hub: &Broker) {
     eventually("the hub to serve", || is_active(hub));
@@ -73,15 +73,13 @@ fn a_hub_that_cannot_renew_its_lease_closes_its_connections_and_serves_again_lat
     let link = Link::to(server.port.number);
     let url = Postgres::url_through(&[link.port]);
     let hub = HIKYAKU.start(&format!("persistence_url {url}\npersistence_lease 3"));
-    let mut reader = hub.client("reader").persistent().connect();
-    reader.subscribe("jobs", 1);
+    let reader = subscribe_at_any(&[&hub], "reader", "jobs");
     link.cut();
     assert_eq!(reader.wait_for_close(), "closed");
     hub.wait_for_log("this hub is a standby, and cannot use the store");
     assert!(!is_active(&hub));
     link.mend();
-    wait_until_active(&hub);
-    assert!(hub.client("reader").persistent().connect().session_present);
+    assert!(subscribe_at_any(&[&hub], "reader", "jobs").session_present);
 }
 
 #[test]

@@ -11,6 +11,7 @@ use hikyaku_host::store::{Options, Store, StoreThread};
 use hikyaku_simulator::{Fault, SimDisk};
 
 use crate::driver::{Holder, contents};
+use crate::{EXPIRE, LONG_LEASE};
 
 #[derive(Default)]
 struct Memory(MemoryStore, VecDeque<Input<'static>>);
@@ -71,13 +72,14 @@ impl Subject for Files {
     }
 }
 
-struct Database {
+struct Database<'a> {
+    server: &'a Postgres,
     holder: Option<Holder>,
     link: Link,
     name: String,
 }
 
-impl Subject for Database {
+impl Subject for Database<'_> {
     fn store(&mut self, batch: Batch) {
         self.holder.as_ref().unwrap().active().store.store(batch);
     }
@@ -95,15 +97,14 @@ impl Subject for Database {
     }
 
     fn restart(&mut self) -> MemoryStore {
-        self.holder = None;
-        self.link.mend();
-
-        let url = Postgres::url_through(&[self.link.port]);
-        let holder = self.holder.insert(Holder::start(&url, &format!("persistence_name {}", self.name)));
-        if holder.active.is_none() {
-            holder.take_over();
+        if let Some(holder) = self.holder.take() {
+            drop(holder);
+            // It could not give its lease up if the link was cut.
+            self.server.sql(EXPIRE);
         }
-        holder.contents()
+        self.link.mend();
+        let lines = format!("{LONG_LEASE}\npersistence_name {}", self.name);
+        self.holder.insert(Holder::start(&Postgres::url_through(&[self.link.port]), &lines)).contents()
     }
 }
 
@@ -123,5 +124,5 @@ fn files_keep_the_rules() {
 fn postgresql_keeps_the_rules() {
     let (server, mut names) = (Postgres::start(""), 0..);
     let mut name = || format!("store{}", names.next().unwrap());
-    check(|| Database { holder: None, link: Link::to(server.port.number), name: name() });
+    check(|| Database { server: &server, holder: None, link: Link::to(server.port.number), name: name() });
 }

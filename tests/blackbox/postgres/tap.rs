@@ -2,11 +2,13 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use hikyaku_blackbox::eventually;
+use hikyaku_blackbox::{Postgres, eventually};
 
 /// What happens to the next `COMMIT`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,19 +21,21 @@ pub enum Cut {
     After,
 }
 
-#[derive(Default)]
-struct State {
-    cut: Option<Cut>,
-    holds_lease: bool,
-    /// The server's ends of the connections that were cut silently.
-    left_open: Vec<TcpStream>,
-}
-
 /// Its threads last as long as the process. The traffic must not be encrypted.
 #[derive(Clone, Default)]
-pub struct Tap(Arc<Mutex<State>>);
+pub struct Tap {
+    cut: Arc<Mutex<Option<Cut>>>,
+    holds_lease: Arc<AtomicBool>,
+    /// The server's ends of the connections that were cut silently.
+    left_open: Arc<Mutex<Vec<TcpStream>>>,
+}
 
 impl Tap {
+    /// A tap for another hub. Arming either cuts the next commit of whichever hub is active by then.
+    pub fn sibling(&self) -> Self {
+        Self { holds_lease: Arc::default(), ..self.clone() }
+    }
+
     /// Gives a port that leads to this one.
     pub fn listen(&self, server_port: u16) -> u16 {
         let (listener, tap) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), self.clone());
@@ -47,17 +51,17 @@ impl Tap {
 
     /// Sets what happens to the next commit.
     pub fn arm(&self, cut: Cut) {
-        self.0.lock().unwrap().cut = Some(cut);
+        *self.cut.lock().unwrap() = Some(cut);
     }
 
     /// Waits until that has happened.
     pub fn wait_for_cut(&self) {
-        eventually("a commit to cut", || self.0.lock().unwrap().cut.is_none());
+        eventually("a commit to cut", || self.cut.lock().unwrap().is_none());
     }
 
     /// Holds back, or lets through, all that the hub sends about its lease.
     pub fn hold_lease(&self, holds: bool) {
-        self.0.lock().unwrap().holds_lease = holds;
+        self.holds_lease.store(holds, Relaxed);
     }
 
     fn relay(&self, mut hub: TcpStream, server_port: u16) -> io::Result<()> {
@@ -74,11 +78,11 @@ impl Tap {
             // The first message has the application_name.
             let is_for_lease =
                 *is_for_lease.get_or_insert_with(|| bytes.windows(7).any(|it| it == b" lease\0"));
-            while is_for_lease && self.0.lock().unwrap().holds_lease {
+            while is_for_lease && self.holds_lease.load(Relaxed) {
                 thread::sleep(Duration::from_millis(10));
             }
             let is_commit = !is_for_lease && bytes == b"Q\0\0\0\x0BCOMMIT\0";
-            let Some(cut) = self.0.lock().unwrap().cut.take_if(|_| is_commit) else {
+            let Some(cut) = self.cut.lock().unwrap().take_if(|_| is_commit) else {
                 server.write_all(bytes)?;
                 continue;
             };
@@ -86,7 +90,7 @@ impl Tap {
             match cut {
                 Cut::Before => break,
                 Cut::Silently => {
-                    self.0.lock().unwrap().left_open.push(server);
+                    self.left_open.lock().unwrap().push(server);
                     return Ok(());
                 }
                 Cut::After => {
@@ -98,4 +102,9 @@ impl Tap {
         }
         server.shutdown(Shutdown::Both)
     }
+}
+
+/// The URL of a server through a tap.
+pub fn through(tap: &Tap, server: &Postgres) -> String {
+    format!("{}?sslmode=disable", Postgres::url_through(&[tap.listen(server.port.number)]))
 }
