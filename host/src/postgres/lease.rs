@@ -16,10 +16,12 @@ use crate::store::Log;
 const TAKE: &str = "UPDATE hikyaku_leases
     SET holder = $2, holder_name = $4, expires = clock_timestamp() + make_interval(secs => $3)
     WHERE name = $1 AND (holder = $2 OR expires < clock_timestamp()) RETURNING true";
+/// A renewal waits for neither the disk nor a replica, since a hub that stepped down whenever commits were slow would
+/// only make things worse. If the database loses it, a standby may take over early, which the token makes safe.
 const RENEW: &str = "UPDATE hikyaku_leases SET expires = clock_timestamp() + make_interval(secs => $3)
-    WHERE name = $1 AND holder = $2 RETURNING true";
-const RELEASE: &str =
-    "UPDATE hikyaku_leases SET holder = NULL, expires = '-infinity' WHERE name = $1 AND holder = $2";
+    WHERE name = $1 AND holder = $2 RETURNING set_config('synchronous_commit', 'off', true)";
+const RELEASE: &str = "UPDATE hikyaku_leases SET holder = NULL, expires = '-infinity'
+    WHERE name = $1 AND holder = $2 RETURNING set_config('synchronous_commit', 'off', true)";
 
 /// Until when this process is sure of its lease. Once that time has passed, no renewal brings it back.
 #[derive(Clone, Debug)]

@@ -21,6 +21,9 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 /// How long a stop waits for a database that is away. Nothing that it then leaves unsaved has been acknowledged.
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
+/// A hub that has failed for this many leases gives the store up, though it can still renew its lease. The fault may be
+/// its own, or it may be talking to a primary that has been cut off and replaced.
+const FAILING_LEASES: u32 = 12;
 
 enum Job {
     /// With the time at which it arrived.
@@ -35,8 +38,8 @@ pub struct Worker<F> {
     jobs: VecDeque<Job>,
     /// The number of the last batch in the writer's pending commit, if that has any.
     committing: Option<u64>,
-    /// How many steps in a row have failed.
-    failures: u64,
+    /// When the first of the steps that have failed in a row did so.
+    failing_since: Option<Instant>,
     health: Health,
     usage: StoreUsage,
     /// `None` if a check is due at once.
@@ -46,7 +49,17 @@ pub struct Worker<F> {
 impl<F: FnMut(Input<'static>)> Worker<F> {
     pub fn new(writer: Writer, health: Health, log: Log, report: F) -> Self {
         let (jobs, usage) = Default::default();
-        Self { writer, report, log, jobs, committing: None, failures: 0, health, usage, checked: None }
+        Self {
+            writer,
+            report,
+            log,
+            jobs,
+            committing: None,
+            failing_since: None,
+            health,
+            usage,
+            checked: None,
+        }
     }
 
     /// Works until `requests` is closed. If the store is lost before that, it ends the lease's certainty and calls
@@ -63,7 +76,8 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
     }
 
     fn serve(&mut self, requests: &Receiver<Request>) -> Result<()> {
-        let mut closed: Option<Instant> = None;
+        let (mut closed, patience) = (None, self.writer.settings().lease * FAILING_LEASES);
+        let is_past = |start: Option<Instant>, time| start.is_some_and(|start| start.elapsed() >= time);
         while closed.is_none() || !self.jobs.is_empty() || self.committing.is_some() {
             let is_idle = self.jobs.is_empty() && !self.writer.has_work();
             match requests.recv_timeout(if is_idle { self.time_to_check() } else { Duration::ZERO }) {
@@ -79,7 +93,7 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
             match self.step() {
                 Ok(()) => self.succeeded(),
                 Err(error @ (Error::Deposed | Error::LeaseLost)) => return Err(error),
-                Err(error) if closed.is_some_and(|closed| closed.elapsed() >= STOP_PATIENCE) => {
+                Err(error) if is_past(closed, STOP_PATIENCE) || is_past(self.failing_since, patience) => {
                     return Err(error);
                 }
                 Err(error) => self.failed(&error),
@@ -147,7 +161,7 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
     }
 
     fn succeeded(&mut self) {
-        self.failures = 0;
+        self.failing_since = None;
         if !self.health.writable {
             (self.log)(Level::Warning, "Store: storing has resumed.".into());
             self.set_writable(true);
@@ -155,9 +169,9 @@ impl<F: FnMut(Input<'static>)> Worker<F> {
     }
 
     fn failed(&mut self, error: &Error) {
-        self.failures += 1;
         // One broken connection is no reason to turn clients away, as the next may work at once.
-        if self.failures == 1 {
+        if self.failing_since.is_none() {
+            self.failing_since = Some(Instant::now());
             return (self.log)(Level::Warning, format!("Store: {error}. Connecting to the database again."));
         }
         if self.health.writable {

@@ -130,6 +130,10 @@ impl Writer {
         Ok((writer, found, result))
     }
 
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
     pub fn certainty(&self) -> &Certainty {
         &self.lease.certainty
     }
