@@ -23,7 +23,7 @@ pub struct StoreRow {
     /// The broker's clock at the last batch, and the database's clock at that moment.
     pub stamp: Timestamp,
     pub is_incomplete: bool,
-    /// Whether the database has gone back in time since the last commit.
+    /// Whether the database may have gone back in time since the last commit.
     pub is_restored: bool,
     /// The database's clock now. It is the only wall clock in use, so the hubs' own clocks need not agree.
     pub now: SystemTime,

@@ -21,7 +21,10 @@ CREATE TABLE hikyaku_stores (
     broker_time bigint NOT NULL DEFAULT 0,
     wall_time bigint NOT NULL DEFAULT 0,
     is_incomplete boolean NOT NULL DEFAULT false,
-    is_restored boolean NOT NULL DEFAULT false
+    is_restored boolean NOT NULL DEFAULT false,
+    written_by xid,
+    timeline integer,
+    replicated_at timestamptz
 );
 
 CREATE TABLE hikyaku_records (

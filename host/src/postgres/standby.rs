@@ -232,6 +232,11 @@ impl Candidate {
         if writer.is_incomplete {
             return Err(Error::Incomplete);
         }
+        if found.is_restored {
+            let line = "Store: the database may have gone back in time, as after a restore or the promotion of an \
+                        asynchronous replica. If so, acknowledged messages are lost. Others may be delivered again.";
+            (self.log)(Level::Warning, line.into());
+        }
         if unreadable > 0 {
             (self.log)(Level::Error, format!("Store: {unreadable} records make no sense, and are ignored."));
         }

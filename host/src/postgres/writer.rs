@@ -26,12 +26,35 @@ const SLOWEST_ROWS: u64 = 1_000;
 const UNLOCK: &str = "SELECT pg_terminate_backend(pid)
     FROM pg_stat_activity, hikyaku_stores JOIN hikyaku_leases USING (name)
     WHERE name = $1 AND holder = $2 AND backend_xid = hikyaku_stores.xmax AND usename = current_user";
-const CLAIM: &str = "UPDATE hikyaku_stores SET token = $3, claimed_at_commit = last_commit, format = $4
-    WHERE name = $1 AND format <= $4 AND EXISTS (SELECT FROM hikyaku_leases WHERE name = $1 AND holder = $2)";
+/// Notes where and how the store's row is being written, for the next claim to compare.
+macro_rules! origin {
+    () => {
+        "written_by = pg_current_xact_id()::xid, timeline = current_setting('hikyaku.timeline')::integer,
+        replicated_at = CASE WHEN current_setting('synchronous_standby_names') <> ''
+            AND current_setting('synchronous_commit') <> 'local' THEN clock_timestamp() END"
+    };
+}
+/// The end of the recovery shows a promotion until the next checkpoint does, so they are read in that order.
+const NOTE_TIMELINE: &str = "SELECT set_config('hikyaku.timeline',
+    greatest((pg_control_recovery()).min_recovery_end_timeline, (pg_control_checkpoint()).timeline_id)::text, false)";
+/// A claim marks the store as restored if the database may lack confirmed commits. A row from a dump has been written
+/// by another transaction than it says. A promoted replica or a recovered backup has a new timeline, and is trusted
+/// only if commits waited for a replica, and this server was already running at the last one that it has.
+const CLAIM: &str = concat!(
+    "UPDATE hikyaku_stores SET token = $3, claimed_at_commit = last_commit, format = $4,
+        is_restored = is_restored OR (written_by <> xmin OR timeline <> current_setting('hikyaku.timeline')::integer
+            AND (replicated_at IS NULL OR replicated_at < pg_postmaster_start_time())) IS TRUE, ",
+    origin!(),
+    " WHERE name = $1 AND format <= $4 AND EXISTS (SELECT FROM hikyaku_leases WHERE name = $1 AND holder = $2)"
+);
 const LOCK: &str = "SELECT token, last_commit FROM hikyaku_stores WHERE id = $1 FOR UPDATE";
-const ADVANCE: &str = "UPDATE hikyaku_stores SET last_commit = $2, last_id = $3, is_incomplete = $4,
-    is_restored = false, broker_time = coalesce($5, broker_time),
-    wall_time = coalesce((extract(epoch FROM clock_timestamp()) * 1000)::bigint - $6, wall_time) WHERE id = $1";
+const ADVANCE: &str = concat!(
+    "UPDATE hikyaku_stores SET last_commit = $2, last_id = $3, is_incomplete = $4, is_restored = false,
+        broker_time = coalesce($5, broker_time),
+        wall_time = coalesce((extract(epoch FROM clock_timestamp()) * 1000)::bigint - $6, wall_time), ",
+    origin!(),
+    " WHERE id = $1"
+);
 
 /// The last commit that the database has confirmed to a holder.
 #[derive(Clone, Copy)]
@@ -65,6 +88,8 @@ pub struct Found {
     pub shared_bytes: HashMap<u64, u64>,
     /// The time from which the broker's clock goes on.
     pub now: hikyaku_core::Instant,
+    /// Whether the database may have gone back in time, so that the claim has deleted the records that this voids.
+    pub is_restored: bool,
 }
 
 pub struct Writer {
@@ -100,10 +125,11 @@ impl Writer {
         let row = row.ok_or(Error::Deposed)?;
         let Survey { queues, summaries, shared_bytes, garbage, queued_bytes } =
             Survey::read(&connection, row.id)?;
-        let found = Found { queues: summaries, shared_bytes, now: row.stamp.resume(row.now) };
+        let (now, is_restored) = (row.stamp.resume(row.now), row.is_restored);
+        let found = Found { queues: summaries, shared_bytes, now, is_restored };
         let (mut result, mut void) = (begin(&found), ChangeWriter::default());
         read::records(&connection, row.id, |key, value| {
-            if row.is_restored && is_void_after_restore(key, value) {
+            if is_restored && is_void_after_restore(key, value) {
                 void.write(Change::Delete { key })
             } else {
                 record(&mut result, key, value)
@@ -123,7 +149,7 @@ impl Writer {
             is_incomplete: row.is_incomplete,
             lease,
         };
-        if row.is_restored {
+        if is_restored {
             writer.begin([&void.finish()[..]], None);
             writer.commit()?;
         }
@@ -238,6 +264,7 @@ fn connect(settings: &Settings, lease: &Lease) -> Result<Connection> {
     if !schema::exists(&connection)? {
         return Err(Error::Deposed);
     }
+    connection.run(NOTE_TIMELINE)?;
     connection.query(UNLOCK, &[&settings.name, &lease.holder.0])?;
     Ok(connection)
 }

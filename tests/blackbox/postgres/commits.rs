@@ -2,8 +2,8 @@
 
 use hikyaku_blackbox::{Link, Postgres};
 use hikyaku_core::Input;
-use hikyaku_core::store::suite::{batch, encode, load_all, push};
-use hikyaku_core::store::{Change, ChangeWriter, Health, MemoryStore, Record};
+use hikyaku_core::store::suite::{load_all, push};
+use hikyaku_core::store::{Change, Health};
 
 use crate::driver::{Holder, expect_deposed, is_stored};
 use crate::tap::{Cut, Tap, through};
@@ -144,35 +144,4 @@ fn the_brokers_clock_goes_on_by_the_databases() {
     };
     assert!((8_600_000..9_000_000).contains(&resumed(-3_600_000)));
     assert_eq!(resumed(7_200_000), 5_000_001);
-}
-
-#[test]
-#[ignore = "needs postgresql"]
-fn a_database_that_has_gone_back_in_time_is_noticed() {
-    let (mut primary, mut replica) = (Postgres::start(""), Postgres::unmade());
-    let mut holder =
-        Holder::start(&Postgres::url_through(&[primary.port.number, replica.port.number]), LONG_LEASE);
-    assert!(holder.log().contains("does not wait for a replica"));
-    let mut changes = ChangeWriter::default();
-    [Record::Identity(7), Record::Received { session: 1, packet_id: 1 }]
-        .iter()
-        .for_each(|it| it.put(&mut changes));
-    holder.active().store.store(batch(1, changes.finish()));
-    holder.commit(2, [push(1, 0, b"kept")]);
-    replica.follow(&primary);
-    replica.kill();
-    holder.commit(3, [push(1, 1, b"lost")]);
-    holder.commit(4, [push(1, 2, b"lost")]);
-    primary.kill();
-    holder.store(5, [push(1, 3, b"never acknowledged")]);
-    replica.restart();
-    replica.promote();
-    expect_deposed(&holder);
-
-    holder.take_over();
-    assert!(holder.log().contains("GONE BACK IN TIME. It lacks 2 commits"));
-    // What it knew of its peers' QoS 2 exchanges is void.
-    let mut expected = MemoryStore::default();
-    expected.apply(&encode([push(1, 0, b"kept")])).unwrap();
-    assert_eq!(holder.contents(), expected);
 }

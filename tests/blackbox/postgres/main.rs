@@ -9,6 +9,7 @@ mod connecting;
 mod driver;
 mod failover;
 mod hubs;
+mod restores;
 mod rules;
 mod slowness;
 mod tap;

@@ -72,6 +72,16 @@ impl Postgres {
         assert_eq!(self.sql("SELECT pg_promote()"), "t");
     }
 
+    /// Takes a backup of `mqtt` with `pg_dump`.
+    pub fn dump(&self) {
+        succeed(self.command("pg_dump").args(["-Fc", "-f", "dump", "-d", &self.target("mqtt")]));
+    }
+
+    /// Replaces the tables with those of that backup.
+    pub fn restore(&self) {
+        succeed(self.command("pg_restore").args(["--clean", "-d", &self.target("mqtt"), "dump"]));
+    }
+
     /// Starts it again after a [kill](Self::kill), and waits until it answers.
     pub fn restart(&mut self) {
         assert!(self.process.is_none(), "the server is already running");
@@ -138,9 +148,11 @@ impl Postgres {
 
     #[track_caller]
     fn psql(&self, database: &str, sql: &str) -> String {
-        let target =
-            format!("host=127.0.0.1 port={} user=postgres dbname={database} sslmode=disable", self.port);
-        succeed(self.command("psql").args(["-XAtq", "-d", &target, "-c", sql])).trim().into()
+        succeed(self.command("psql").args(["-XAtq", "-d", &self.target(database), "-c", sql])).trim().into()
+    }
+
+    fn target(&self, database: &str) -> String {
+        format!("host=127.0.0.1 port={} user=postgres dbname={database} sslmode=disable", self.port)
     }
 
     fn data(&self) -> PathBuf {
