@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::connection::{Connection, Parameters};
 use super::error::Result;
-use super::queues::{Garbage, Queue, Queues, bigint};
+use super::queues::{BLOCK, Garbage, Queue, Queues, bigint, blocks_of};
 use super::run::{Entry, RUN_BYTES, Run};
 
 /// A message for several queues is stored once if that saves this many bytes, as the core assumes.
@@ -20,11 +20,15 @@ const PUT_RECORDS: &str = "INSERT INTO hikyaku_records
     SELECT $1, * FROM unnest($2::bytea[], $3::bytea[], $4::bytea[])
     ON CONFLICT (store, key_hash) DO UPDATE SET value = excluded.value";
 const DELETE_RECORDS: &str = "DELETE FROM hikyaku_records WHERE store = $1 AND key_hash = ANY ($2)";
-const PUT_QUEUES: &str = "INSERT INTO hikyaku_queues
+const PUT_BLOCKS: &str = "INSERT INTO hikyaku_queues
     SELECT $1, * FROM unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::bytea[])
-    ON CONFLICT (store, queue) DO UPDATE
-    SET generation = excluded.generation, next_position = excluded.next_position, unsettled = excluded.unsettled";
-const DELETE_QUEUES: &str = "DELETE FROM hikyaku_queues WHERE store = $1 AND queue = ANY ($2)";
+    ON CONFLICT (store, queue, block) DO UPDATE SET generation = excluded.generation, unsettled = excluded.unsettled";
+/// `OFFSET 0` keeps the planner from turning the join around and reading all the store's blocks.
+const DELETE_BLOCKS: &str = "DELETE FROM hikyaku_queues WHERE ctid = ANY (ARRAY(
+        SELECT found.ctid FROM unnest($2::bigint[], $3::bigint[]) AS gone (queue, block), LATERAL (
+            SELECT ctid FROM hikyaku_queues WHERE store = $1 AND queue = gone.queue AND block = gone.block OFFSET 0
+        ) AS found
+    ))";
 const ADD_RUNS: &str = "INSERT INTO hikyaku_runs
     SELECT $1, * FROM unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[], $6::bytea[], $7::bytea[])";
 const ADD_SHARED: &str =
@@ -36,9 +40,9 @@ pub struct Rows {
     /// The hash of a key, the key and its value. A key can be longer than an index allows.
     records: Vec<(Vec<u8>, Vec<u8>, Vec<u8>)>,
     deleted_records: Vec<Vec<u8>>,
-    /// A queue's number, generation, next position and unsettled positions.
-    queues: Vec<(i64, i64, i64, Vec<u8>)>,
-    deleted_queues: Vec<i64>,
+    /// A queue's number, the block's number, the queue's generation, and the block's unsettled positions.
+    blocks: Vec<(i64, i64, i64, Vec<u8>)>,
+    deleted_blocks: Vec<(i64, i64)>,
     runs: Vec<Run>,
     /// An id, the number of items that use the message, and the message.
     shared: Vec<(i64, i32, Vec<u8>)>,
@@ -66,11 +70,11 @@ impl Rows {
     }
 
     pub fn count(&self) -> usize {
-        let Self { records, deleted_records, queues, deleted_queues, runs, shared } = self;
+        let Self { records, deleted_records, blocks, deleted_blocks, runs, shared } = self;
         records.len()
             + deleted_records.len()
-            + queues.len()
-            + deleted_queues.len()
+            + blocks.len()
+            + deleted_blocks.len()
             + runs.len()
             + shared.len()
     }
@@ -93,12 +97,12 @@ impl Rows {
                 &[&store, $(&Vec::from_iter($rows.iter().map(|$row| $column))),+]
             };
         }
-        let Self { records, deleted_records, queues, deleted_queues, runs, shared } = self;
+        let Self { records, deleted_records, blocks, deleted_blocks, runs, shared } = self;
         let statements: [(usize, _, Parameters<'_>); 6] = [
             (records.len(), PUT_RECORDS, columns!(records, |it| &it.0, &it.1, &it.2)),
             (deleted_records.len(), DELETE_RECORDS, &[&store, deleted_records]),
-            (queues.len(), PUT_QUEUES, columns!(queues, |it| it.0, it.1, it.2, &it.3)),
-            (deleted_queues.len(), DELETE_QUEUES, &[&store, deleted_queues]),
+            (blocks.len(), PUT_BLOCKS, columns!(blocks, |it| it.0, it.1, it.2, &it.3)),
+            (deleted_blocks.len(), DELETE_BLOCKS, columns!(deleted_blocks, |it| it.0, it.1)),
             (shared.len(), ADD_SHARED, columns!(shared, |it| it.0, it.1, &it.2)),
             (
                 runs.len(),
@@ -128,12 +132,32 @@ struct Builder<'a, 'b> {
     garbage: Vec<Garbage>,
 }
 
-/// What the batches did to a queue's present generation.
+/// What the batches did to a queue.
 #[derive(Default)]
 struct Touched {
-    /// A position, a label, and an index into the messages.
+    /// A position in its present generation, a label, and an index into the messages.
     pushed: Vec<(u64, u32, usize)>,
+    /// Positions in its present generation.
     settled: RangeSet<u64>,
+    /// The blocks whose rows have changed, in any generation.
+    blocks: RangeSet<u64>,
+}
+
+impl Touched {
+    /// The holes that the batches have made or widened.
+    fn garbage_in(&self, queue: &Queue) -> Vec<Garbage> {
+        let mut garbage = Vec::new();
+        for blocks in self.blocks.iter() {
+            // Later commits may add runs from the next position on, before this garbage has been deleted.
+            let [start, end] =
+                [blocks.start, blocks.end].map(|it| it.saturating_mul(BLOCK).min(queue.next_position));
+            for positions in queue.unsettled.gaps(&(start..end)) {
+                let from = self.settled.overlapping(&positions).next().map(|settled| settled.start);
+                garbage.extend(from.map(|from| Garbage { generation: queue.generation, positions, from }));
+            }
+        }
+        garbage
+    }
 }
 
 struct Message<'a> {
@@ -167,12 +191,14 @@ impl<'a> Builder<'a, '_> {
 
     fn settle(&mut self, number: u64, positions: Range<u64>) {
         let Some(queue) = self.queues.get_mut(&number) else { return };
-        let Some(first) = queue.first_in(positions.clone()) else { return };
+        let Some(first) = queue.unsettled_in(positions.clone()).next() else { return };
         let touched = self.touched.entry(number).or_default();
-        touched.settled.insert(first..positions.end.min(queue.next_position));
+        touched.settled.insert(first.start..positions.end.min(queue.next_position));
+        touched.blocks.extend(queue.unsettled_in(positions.clone()).map(blocks_of));
         queue.unsettled.remove(positions);
         if queue.unsettled.is_empty() {
-            let from = std::mem::take(touched).settled.first().map_or(0, |range| range.start);
+            touched.pushed.clear();
+            let from = std::mem::take(&mut touched.settled).first().map_or(0, |range| range.start);
             self.garbage.push(Garbage { from, ..Garbage::all_of(queue.generation) });
             self.queues.remove(&number);
         }
@@ -188,17 +214,23 @@ impl<'a> Builder<'a, '_> {
             }
         }
         for (&number, touched) in &mut self.touched {
-            let Some(queue) = self.queues.get(&number) else {
-                rows.deleted_queues.push(number.cast_signed());
-                continue;
-            };
-            let (generation, next_position) = (queue.generation, bigint(queue.next_position));
-            rows.queues.push((number.cast_signed(), generation, next_position, queue.encode_unsettled()));
-            touched.pushed.retain(|(position, ..)| queue.unsettled.contains(position));
-            touched.pushed.iter().for_each(|&(.., message)| self.messages[message].users += 1);
-            for positions in queue.unsettled.gaps(&(0..queue.next_position)) {
-                let from = touched.settled.overlapping(&positions).next().map(|settled| settled.start);
-                self.garbage.extend(from.map(|from| Garbage { generation, positions, from }));
+            let queue = self.queues.get(&number);
+            if let Some(queue) = queue {
+                touched.pushed.retain(|(position, ..)| queue.unsettled.contains(position));
+                touched.pushed.iter().for_each(|&(.., message)| self.messages[message].users += 1);
+                self.garbage.extend(touched.garbage_in(queue));
+            }
+            let pushed = touched.pushed.chunk_by(|one, other| one.0 / BLOCK == other.0 / BLOCK);
+            touched.blocks.extend(pushed.map(|items| blocks_of(items[0].0..items[0].0 + 1)));
+            for block in touched.blocks.iter().cloned().flatten() {
+                let (number, row) =
+                    (number.cast_signed(), queue.map(|it| (it.generation, it.encode_block(block))));
+                match row.filter(|(_, unsettled)| !unsettled.is_empty()) {
+                    Some((generation, unsettled)) => {
+                        rows.blocks.push((number, bigint(block), generation, unsettled))
+                    }
+                    None => rows.deleted_blocks.push((number, bigint(block))),
+                }
             }
         }
         for message in &mut self.messages {
@@ -211,7 +243,12 @@ impl<'a> Builder<'a, '_> {
             for &(position, label, message) in &touched.pushed {
                 let (generation, Message { bytes, shared, .. }) =
                     (self.queues[number].generation, &self.messages[message]);
-                if rows.runs.last().is_none_or(|run| run.generation != generation || run.bytes >= RUN_BYTES) {
+                let takes_it = |run: &Run| {
+                    run.generation == generation
+                        && run.first / BLOCK == position / BLOCK
+                        && run.bytes < RUN_BYTES
+                };
+                if !rows.runs.last().is_some_and(takes_it) {
                     rows.runs.push(Run { generation, ..Run::default() });
                 }
                 let run = rows.runs.last_mut().expect("there is one now");

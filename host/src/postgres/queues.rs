@@ -11,7 +11,16 @@ use super::run::{put_numbers, take_numbers};
 /// The queues that hold something, by their numbers.
 pub type Queues = BTreeMap<u64, Queue>;
 
-/// A row of `hikyaku_queues`.
+/// A *block* is this many positions of a queue. Each that has an unsettled one is a row of `hikyaku_queues`, so what a
+/// commit writes does not grow with the holes in the rest of the queue. No run spans two blocks.
+pub const BLOCK: u64 = 4096;
+
+/// The blocks that some positions lie in.
+pub fn blocks_of(positions: Range<u64>) -> Range<u64> {
+    positions.start / BLOCK..positions.end.div_ceil(BLOCK)
+}
+
+/// A queue that holds something.
 pub struct Queue {
     /// Names the queue's runs. A queue that has been empty gets a new one, so its positions can start again while its
     /// old runs are still being deleted.
@@ -26,31 +35,34 @@ impl Queue {
         Self { generation, next_position: 0, unsettled: RangeSet::new() }
     }
 
-    /// The first unsettled position among these.
-    pub fn first_in(&self, positions: Range<u64>) -> Option<u64> {
-        let first = self.unsettled.overlapping(&positions).next().filter(|_| !positions.is_empty())?;
-        Some(first.start.max(positions.start))
+    /// The unsettled ranges, cut to these positions.
+    pub fn unsettled_in(&self, positions: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let Range { start, end } = positions;
+        let ranges = self.unsettled.overlapping(positions).take_while(move |_| start < end);
+        ranges.map(move |range| range.start.max(start)..range.end.min(end))
     }
 
-    /// The column `unsettled`: for each range, its distance from the one before, and its length.
-    pub fn encode_unsettled(&self) -> Vec<u8> {
-        let (mut bytes, mut end) = (Vec::new(), 0);
-        for range in self.unsettled.iter() {
+    /// A block's column `unsettled`: for each range, its distance from the one before or from the block's start, and
+    /// its length. It is empty if the block needs no row.
+    pub fn encode_block(&self, block: u64) -> Vec<u8> {
+        let (mut bytes, mut end) = (Vec::new(), block * BLOCK);
+        for range in self.unsettled_in(end..end.saturating_add(BLOCK)) {
             put_numbers(&mut bytes, [range.start - end, range.end - range.start]);
             end = range.end;
         }
         bytes
     }
 
-    pub fn decode_unsettled(mut bytes: &[u8]) -> Result<RangeSet<u64>, Corrupt> {
-        let (mut unsettled, mut end) = (RangeSet::new(), 0_u64);
+    pub fn decode_block(&mut self, block: u64, mut bytes: &[u8]) -> Result<(), Corrupt> {
+        let mut end = block.checked_mul(BLOCK).ok_or(Corrupt)?;
         while !bytes.is_empty() {
             let [distance, len] = take_numbers(&mut bytes)?;
             let start = end.checked_add(distance).ok_or(Corrupt)?;
             end = start.checked_add(len).filter(|_| len > 0).ok_or(Corrupt)?;
-            unsettled.insert(start..end);
+            self.unsettled.insert(start..end);
+            self.next_position = self.next_position.max(end);
         }
-        Ok(unsettled)
+        Ok(())
     }
 }
 

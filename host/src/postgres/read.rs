@@ -1,6 +1,7 @@
 //! Reading a store: its row, its records and its queues.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use hikyaku_core::store::{Corrupt, Item, Load, Loaded, QueueSummary};
@@ -86,28 +87,29 @@ impl Survey {
     /// It must be called within a snapshot.
     pub fn read(connection: &Connection, store: i32) -> Result<Self> {
         const QUEUES: &str =
-            "SELECT queue, generation, next_position, unsettled FROM hikyaku_queues WHERE store = $1";
+            "SELECT queue, block, generation, unsettled FROM hikyaku_queues WHERE store = $1";
         const RUNS: &str = "SELECT generation, items FROM hikyaku_runs WHERE store = $1";
         const SHARED: &str = "SELECT length(message) FROM hikyaku_shared WHERE store = $1";
         let (mut queues, mut summaries) = (Queues::new(), HashMap::new());
         connection.for_each(QUEUES, &[&store], |row| {
-            let number = |column| row.try_get(column).map(i64::cast_unsigned);
-            let (queue, generation, next_position) = (number(0)?, row.try_get(1)?, number(2)?);
-            let unsettled = Queue::decode_unsettled(row.try_get(3)?)?;
-            let positions = unsettled.first().ok_or(Corrupt)?.start..next_position;
-            summaries.insert(generation, QueueSummary { queue, positions, len: 0, bytes: 0 });
-            queues.insert(queue, Queue { generation, next_position, unsettled });
-            Ok(())
+            let (number, generation) =
+                (|column| row.try_get(column).map(i64::cast_unsigned), row.try_get(2)?);
+            let queue = queues.entry(number(0)?).or_insert_with(|| Queue::new(generation));
+            Ok(queue.decode_block(number(1)?, row.try_get(3)?)?)
         })?;
-        let (mut queued_bytes, mut shared_bytes, mut with_garbage) = (0, HashMap::new(), BTreeMap::new());
+        for (&queue, Queue { generation, next_position, unsettled }) in &queues {
+            let positions = unsettled.first().ok_or(Corrupt)?.start..*next_position;
+            summaries.insert(*generation, QueueSummary { queue, positions, len: 0, bytes: 0 });
+        }
+        let (mut queued_bytes, mut shared_bytes, mut with_garbage) = (0, HashMap::new(), BTreeSet::new());
         connection.for_each(RUNS, &[&store], |row| {
             let (generation, mut is_garbage): (i64, _) = (row.try_get(0)?, true);
             let mut owner = summaries.get_mut(&generation).map(|summary| (&queues[&summary.queue], summary));
             for entry in entries(row.try_get(1)?)? {
                 queued_bytes += if entry.shared.is_none() { entry.len } else { 0 };
-                if let Some((_, summary)) =
-                    owner.as_mut().filter(|it| it.0.unsettled.contains(&entry.position))
-                {
+                let Some((queue, summary)) = &mut owner else { continue };
+                summary.positions.end = summary.positions.end.max(entry.position + 1);
+                if queue.unsettled.contains(&entry.position) {
                     (summary.len, summary.bytes, is_garbage) =
                         (summary.len + 1, summary.bytes + entry.len, false);
                     if entry.shared.is_some() {
@@ -116,17 +118,20 @@ impl Survey {
                 }
             }
             if is_garbage {
-                with_garbage.insert(generation, owner.map(|(queue, _)| queue));
+                with_garbage.insert(generation);
             }
             Ok(())
         })?;
+        for summary in summaries.values() {
+            queues.entry(summary.queue).and_modify(|queue| queue.next_position = summary.positions.end);
+        }
         connection.for_each(SHARED, &[&store], |row| {
             queued_bytes += u64::from(row.try_get::<_, i32>(0)?.cast_unsigned());
             Ok(())
         })?;
         let mut garbage = Vec::new();
-        for (generation, queue) in with_garbage {
-            match queue {
+        for generation in with_garbage {
+            match summaries.get(&generation).map(|summary| &queues[&summary.queue]) {
                 Some(queue) => garbage.extend(
                     (queue.unsettled.gaps(&(0..queue.next_position))).map(|positions| Garbage {
                         generation,
@@ -154,7 +159,7 @@ pub fn load(connection: &Connection, store: i32, queues: &Queues, load: &Load) -
     let mut loaded = Loaded { ticket: load.ticket, items: Vec::new(), next: load.positions.end };
     let Some(queue) = queues.get(&load.queue) else { return Ok(loaded) };
     let (mut rest, mut bytes, mut shared) = (load.positions.clone(), 0, Vec::new());
-    'runs: while let Some(start) = queue.first_in(rest.clone()) {
+    'runs: while let Some(Range { start, .. }) = queue.unsettled_in(rest.clone()).next() {
         let wanted = bigint(load.max_bytes.saturating_sub(bytes) as u64);
         let runs = connection.query(RUNS, &[&store, &queue.generation, &bigint(start), &wanted])?;
         for run in &runs {

@@ -38,10 +38,10 @@ CREATE TABLE hikyaku_records (
 CREATE TABLE hikyaku_queues (
     store integer,
     queue bigint,
+    block bigint,
     generation bigint NOT NULL,
-    next_position bigint NOT NULL,
     unsettled bytea NOT NULL,
-    PRIMARY KEY (store, queue)
+    PRIMARY KEY (store, queue, block)
 ) WITH (fillfactor = 50);
 
 CREATE TABLE hikyaku_runs (

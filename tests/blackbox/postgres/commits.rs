@@ -2,8 +2,8 @@
 
 use hikyaku_blackbox::{Link, Postgres};
 use hikyaku_core::Input;
-use hikyaku_core::store::suite::{load_all, push};
-use hikyaku_core::store::{Change, Health};
+use hikyaku_core::store::suite::{encode, load_all, push};
+use hikyaku_core::store::{Change, Health, MemoryStore};
 
 use crate::driver::{Holder, expect_deposed, is_stored};
 use crate::tap::{Cut, Tap, through};
@@ -131,6 +131,58 @@ fn a_message_for_many_queues_is_stored_once_and_settled_rows_are_deleted() {
     server.sql("DELETE FROM hikyaku_queues");
     wait_for_queued_bytes(&Holder::start(&server.url(), LONG_LEASE), 0);
     assert_eq!(server.sql(ROWS), "0|0|0");
+}
+
+#[test]
+#[ignore = "needs postgresql"]
+fn a_small_change_to_a_queue_with_many_holes_is_a_small_commit() {
+    const WRITTEN: &str =
+        "SELECT sum(length(unsettled)) FROM hikyaku_queues WHERE xmin = (SELECT xmin FROM hikyaku_stores)";
+    let server = Postgres::start("");
+    let holder = Holder::start(&server.url(), LONG_LEASE);
+    holder.commit(1, (0..100_000).map(|number| push(1, number * 2, b"waits")));
+    holder.commit(2, [Change::Settle { queue: 1, positions: 0..1 }, push(1, 200_000, b"new")]);
+    let written: usize = server.sql(WRITTEN).parse().unwrap();
+    assert!(written < 20_000, "{written} bytes were written");
+}
+
+/// The suite of rules has only short queues, each of which fits one row of `hikyaku_queues`.
+#[test]
+#[ignore = "needs postgresql"]
+fn long_queues_with_holes_keep_just_their_unsettled_items() {
+    let (server, mut random) = (Postgres::start(""), fastrand::Rng::with_seed(1));
+    let (mut holder, mut model) = (Holder::start(&server.url(), LONG_LEASE), MemoryStore::default());
+    let mut ends = [0; 3];
+    for number in 1..=60 {
+        let changes = Vec::from_iter((0..40).map(|_| {
+            let queue = random.u64(..3);
+            let end = &mut ends[queue as usize];
+            let start = random.u64(..=*end);
+            match random.u8(..) {
+                0 => {
+                    *end = 0;
+                    Change::Clear { queue }
+                }
+                1..60 => Change::Settle { queue, positions: start..start + random.u64(..5_000) },
+                _ => {
+                    *end += random.u64(1..2_000);
+                    push(queue, *end, b"x")
+                }
+            }
+        }));
+        model.apply(&encode(changes.clone())).unwrap();
+        holder.commit(number, changes);
+        if number % 20 == 0 {
+            drop(holder);
+            holder = Holder::start(&server.url(), LONG_LEASE);
+            assert_eq!(holder.contents(), model);
+        }
+    }
+    // Each queue's first item is left, and keeps no run but its own.
+    let settle = |queue, start| Change::Settle { queue, positions: start..u64::MAX };
+    holder.commit(61, model.queues().map(|it| settle(it.queue, it.positions.start + 1)));
+    server.wait_until("SELECT count(*) = 3 FROM hikyaku_runs");
+    assert_eq!(server.sql("SELECT count(*) FROM hikyaku_queues"), "3");
 }
 
 #[test]
