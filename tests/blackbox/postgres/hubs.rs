@@ -1,11 +1,12 @@
 //! An active hub and its standbys, as clients and an operator see them.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::TcpListener;
 
-use hikyaku_blackbox::{Broker, Link, Message, Postgres, Signal, eventually, numbers};
+use hikyaku_blackbox::{Broker, Client, Link, Message, Postgres, Signal, Version, eventually, numbers};
 
-use crate::{HIKYAKU, is_active, subscribe_at_any};
+use crate::{EXPIRE, HIKYAKU, LONG_LEASE, is_active, subscribe_at_any};
 
 fn wait_until_active(hub: &Broker) {
     eventually("the hub to serve", || is_active(hub));
@@ -37,6 +38,80 @@ fn after_a_clean_stop_the_standby_takes_over_at_once_with_all_that_was_stored() 
     reader.subscribe("state", 1);
     assert_eq!(reader.receive().text(), "on");
     assert!(!other.client("reader").persistent().connect().session_present);
+}
+
+#[test]
+#[ignore = "needs postgresql"]
+fn sticky_keys_stay_with_their_workers() {
+    let server = Postgres::start("");
+    let group = "share_group work jobs/#\nshare_strategy sticky_topic work";
+    let lines = format!("persistence_url {}\n{LONG_LEASE}\n{group}", server.url());
+    let (mut first, second) = (HIKYAKU.start(&lines), HIKYAKU.start(&lines));
+    let topics = Vec::from_iter((0..20).map(|key| format!("jobs/{key}")));
+    // Publishes a job for each key, and says which worker gets which.
+    let deal = |hub: &Broker, workers: &mut [(&str, Client)], text: &str| {
+        let (mut writer, mut dealt) = (hub.client("writer").connect(), BTreeSet::new());
+        topics.iter().for_each(|topic| writer.publish(topic, text, 1));
+        eventually("the jobs", || {
+            for (name, worker) in workers.iter_mut() {
+                // A message to itself shows when a worker has read all that it has been sent so far.
+                worker.publish(name, "", 0);
+                let sent = std::iter::repeat_with(|| worker.receive()).take_while(|it| it.topic != *name);
+                dealt.extend(sent.filter(|job| job.text() == text).map(|job| (name.to_owned(), job.topic)));
+            }
+            dealt.len() >= topics.len()
+        });
+        dealt
+    };
+    let connect = |hub: &Broker, name| (name, hub.client(name).persistent().connect());
+    let mut workers = ["a", "b", "c"].map(|name| connect(&first, name));
+    for (name, worker) in &mut workers {
+        worker.subscribe(name, 0);
+        worker.subscribe("$share/work/jobs/#", 1);
+    }
+    let before = deal(&first, &mut workers, "1");
+    assert_eq!(BTreeSet::from_iter(before.iter().map(|(name, _)| name)).len(), workers.len());
+
+    first.stop(Signal::KILL);
+    server.sql(EXPIRE);
+    wait_until_active(&second);
+    let mut workers = ["c", "b", "a"].map(|name| connect(&second, name));
+    assert_eq!(deal(&second, &mut workers, "2"), before);
+}
+
+#[test]
+#[ignore = "needs postgresql"]
+fn wills_and_the_expiry_of_sessions_carry_over() {
+    let server = Postgres::start("");
+    let lines = format!("persistence_url {}\n{LONG_LEASE}\npersistent_client_expiration 1h", server.url());
+    let (mut first, mut second) = (HIKYAKU.start(&lines), HIKYAKU.start(&lines));
+    let login = |hub: &Broker, id: &str| hub.client(id).version(Version::V311).persistent();
+    let leave = |hub: &Broker, id: &str| {
+        login(hub, id).will(Message::new("wills", id, 1)).connect().disconnect();
+        hub.wait_for_log(&format!("Client {id} ["));
+    };
+    // The database's clock gives the time between two hubs, so this is an outage of 40 minutes.
+    let fail_over_later = |active: &mut Broker, standby: &Broker| {
+        // Once this is acknowledged, all before it is stored.
+        active.client("writer").connect().try_publish(Message::new("state", "on", 1).retained()).unwrap();
+        active.stop(Signal::KILL);
+        server.sql("UPDATE hikyaku_stores SET wall_time = wall_time - 2400000");
+        server.sql(EXPIRE);
+        wait_until_active(standby);
+    };
+    first.client("watcher").persistent().connect().subscribe("wills", 1);
+    leave(&first, "early");
+    let _connected = login(&first, "connected").will(Message::new("wills", "connected", 1)).connect();
+    fail_over_later(&mut first, &second);
+    leave(&second, "late");
+    first.start();
+    fail_over_later(&mut second, &first);
+
+    let is_kept = |id| login(&first, id).connect().session_present;
+    assert_eq!(["early", "late", "connected"].map(is_kept), [false, true, true]);
+    let mut watcher = first.client("watcher").persistent().connect();
+    watcher.publish("wills", "no more", 1);
+    assert_eq!(watcher.receive_texts(2), ["connected", "no more"]);
 }
 
 #[test]
