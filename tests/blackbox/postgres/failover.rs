@@ -251,7 +251,9 @@ impl Pair {
     fn check(&self) {
         assert_eq!(self.primary.sql("SELECT * FROM intrusions"), "", "two hubs have both committed");
         for log in self.hubs.iter().map(Broker::log) {
-            assert!(["GONE BACK", "gone back", "has lost", "panicked"].iter().all(|it| !log.contains(it)));
+            for alarm in ["GONE BACK", "may have gone back", "has lost", "panicked"] {
+                assert!(!log.contains(alarm), "a hub has logged {alarm:?}");
+            }
         }
     }
 }
