@@ -35,7 +35,7 @@ pub(super) fn verify_host(path: &[X509Certificate<'_>], host: &ServerName<'_>) -
         rfc2253(leaf.subject())
     };
     Err(refusal(format!(
-        "it is not for the host name {} but for {presented}. Dial that name, or set bridge_insecure true",
+        "it is not for the host name {} but for {presented}. Connect by that name",
         host.to_str()
     )))
 }
