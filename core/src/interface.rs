@@ -57,10 +57,8 @@ pub enum Input<'a> {
     #[cfg(feature = "admin")]
     Command(u64, admin::Command),
     /// A new configuration. Queues are kept, and so are the links of unchanged bridges.
-    #[cfg(feature = "service")]
     Reconfigure(Box<Config>),
     /// Disconnect everybody and store what is left. [`Action::Stopped`] tells when that is done.
-    #[cfg(feature = "service")]
     Stop,
 }
 

@@ -6,7 +6,7 @@
 #![no_std]
 #![forbid(unsafe_code)]
 #![cfg_attr(
-    not(all(feature = "admin", feature = "groups", feature = "service", feature = "store")),
+    not(all(feature = "admin", feature = "groups", feature = "store")),
     allow(dead_code, unused_imports, reason = "only the features that are left out use them")
 )]
 

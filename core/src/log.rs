@@ -21,13 +21,6 @@ pub enum Level {
     Unsubscribe,
 }
 
-impl Level {
-    /// Whether this build has the lines of this level.
-    pub(crate) const fn is_built(self) -> bool {
-        cfg!(feature = "log") || matches!(self, Self::Error)
-    }
-}
-
 /// A set of [`Level`]s. Lines of other levels are never formatted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Levels(u8);

@@ -1,4 +1,4 @@
-//! The core as it is built without `groups` and `log`: `cargo test -p hikyaku-embassy --no-default-features`.
+//! The core as it is built without `groups`: `cargo test -p hikyaku-embassy --no-default-features`.
 
 #![cfg(not(feature = "groups"))]
 

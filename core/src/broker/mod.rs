@@ -154,9 +154,7 @@ impl Broker {
             }
             #[cfg(feature = "admin")]
             Input::Command(id, command) => self.command(id, command),
-            #[cfg(feature = "service")]
             Input::Reconfigure(config) => self.reconfigure(*config),
-            #[cfg(feature = "service")]
             Input::Stop => self.stop(),
         }
         self.work();

@@ -87,8 +87,8 @@ impl Broker {
             Timer::RetainedSweep => self.retained.sweep(&mut self.cx),
             Timer::Sys if cfg!(feature = "sys") => self.sys_timer(),
             Timer::Report if HAS_ADMIN => self.report_timer(),
-            Timer::Stopping if cfg!(feature = "service") => self.stopping_timer(),
-            Timer::Sys | Timer::Report | Timer::Stopping => {}
+            Timer::Sys | Timer::Report => {}
+            Timer::Stopping => self.stopping_timer(),
             Timer::Waiting => self.waiting_timer(),
             Timer::Postponed => self.cx.work.wake_postponed(&mut self.cx.timers),
         }

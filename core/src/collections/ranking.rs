@@ -41,10 +41,6 @@ impl<K: Key> Ranking<K> {
         self.0.first().map(|&(rank, key)| (rank, K::wrap(key)))
     }
 
-    pub fn pop_first(&mut self) -> Option<(u64, K)> {
-        self.0.pop_first().map(|(rank, key)| (rank, K::wrap(key)))
-    }
-
     /// The first with this rank or a higher one.
     pub fn first_from(&self, rank: u64) -> Option<(u64, K)> {
         self.next(Included((rank, RawKey { index: 0, generation: NonZeroU32::MIN })))

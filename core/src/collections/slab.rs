@@ -16,16 +16,6 @@ pub(crate) trait Key: Copy {
     fn raw(self) -> RawKey;
 }
 
-impl Key for RawKey {
-    fn wrap(raw: RawKey) -> Self {
-        raw
-    }
-
-    fn raw(self) -> RawKey {
-        self
-    }
-}
-
 /// A plain serial number.
 impl Key for NonZeroU16 {
     fn wrap(raw: RawKey) -> Self {

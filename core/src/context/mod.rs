@@ -3,7 +3,7 @@
 /// Logs a line, if its level is wanted.
 macro_rules! log {
     ($cx:expr, $level:ident, $($format:tt)*) => {
-        if const { $crate::log::Level::$level.is_built() } && $cx.config.log_types.contains($crate::log::Level::$level) {
+        if $cx.config.log_types.contains($crate::log::Level::$level) {
             $cx.actions.log($crate::log::Level::$level, $cx.budget.limit(), format_args!($($format)*));
         }
     };

@@ -3,11 +3,10 @@
 //! A timer only ever moves earlier. One that fires too soon is set again by its owner, so traffic that
 //! keeps putting a deadline off costs nothing.
 
-use core::num::NonZeroU32;
+use alloc::collections::BTreeSet;
 
 use crate::Instant;
-use crate::collections::{Key, Ranking, RawKey};
-use crate::ids::{BridgeId, ConnectionId, GroupId, HAS_GROUPS, SessionId};
+use crate::ids::{BridgeId, ConnectionId, GroupId, SessionId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
@@ -26,45 +25,6 @@ pub(crate) enum Timer {
     Waiting,
 }
 
-impl Timer {
-    /// The low bits of a timer's rank say which kind it is, and the rest when it is due.
-    const KIND_BITS: u32 = 4;
-
-    #[inline]
-    fn rank_and_key(self, at: Instant) -> (u64, RawKey) {
-        let none = RawKey { index: 0, generation: NonZeroU32::MIN };
-        let (kind, key) = match self {
-            Self::Connection(id) => (0, id.raw()),
-            Self::Session(id) => (1, id.raw()),
-            Self::Bridge(id) => (2, id.raw()),
-            Self::Group(id) => (3, id.raw()),
-            Self::Postponed => (4, none),
-            Self::Report => (5, none),
-            Self::RetainedSweep => (6, none),
-            Self::Sys => (7, none),
-            Self::Stopping => (8, none),
-            Self::Waiting => (9, none),
-        };
-        (at.as_millis().min(u64::MAX >> Self::KIND_BITS) << Self::KIND_BITS | kind, key)
-    }
-
-    fn ranked(rank: u64, key: RawKey) -> Self {
-        match rank % (1 << Self::KIND_BITS) {
-            0 => Self::Connection(Key::wrap(key)),
-            1 => Self::Session(Key::wrap(key)),
-            2 => Self::Bridge(Key::wrap(key)),
-            3 if HAS_GROUPS => Self::Group(Key::wrap(key)),
-            4 => Self::Postponed,
-            5 => Self::Report,
-            6 => Self::RetainedSweep,
-            7 => Self::Sys,
-            8 => Self::Stopping,
-            9 => Self::Waiting,
-            _ => unreachable!("every rank is a timer's"),
-        }
-    }
-}
-
 /// When a timer is set for. Its owner keeps this, and resets it when the timer fires.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Alarm(Instant);
@@ -76,7 +36,7 @@ impl Default for Alarm {
 }
 
 #[derive(Default)]
-pub(crate) struct Timers(Ranking<RawKey>);
+pub(crate) struct Timers(BTreeSet<(Instant, Timer)>);
 
 impl Timers {
     /// Makes the timer fire at `at` or sooner.
@@ -84,23 +44,21 @@ impl Timers {
     pub fn set(&mut self, alarm: &mut Alarm, timer: Timer, at: Instant) {
         if at < alarm.0 {
             self.cancel(alarm, timer);
-            let (rank, key) = timer.rank_and_key(at);
-            self.0.insert(rank, key);
+            self.0.insert((at, timer));
             alarm.0 = at;
         }
     }
 
     pub fn cancel(&mut self, alarm: &mut Alarm, timer: Timer) {
-        let (rank, key) = timer.rank_and_key(core::mem::take(alarm).0);
-        self.0.remove(rank, key);
+        self.0.remove(&(core::mem::take(alarm).0, timer));
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.0.first().map(|(rank, _)| Instant::from_millis(rank >> Timer::KIND_BITS))
+        self.0.first().map(|(at, _)| *at)
     }
 
     pub fn pop_due(&mut self, now: Instant) -> Option<Timer> {
         self.deadline().filter(|at| *at <= now)?;
-        self.0.pop_first().map(|(rank, key)| Timer::ranked(rank, key))
+        self.0.pop_first().map(|(_, timer)| timer)
     }
 }

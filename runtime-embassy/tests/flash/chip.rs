@@ -29,8 +29,9 @@ pub struct State {
     pub cut_at: Option<u64>,
     /// Operations that do a part or all of their work, and report an error.
     pub failing: std::ops::Range<u64>,
-    /// A sector that takes writes without an error, and does not hold them.
-    pub worn: Option<usize>,
+    /// Sectors that take writes without an error, and do not hold them.
+    pub worn: std::ops::Range<usize>,
+    pub bytes_read: usize,
     /// Whether reading a torn word is an error, as it is with error correction.
     pub has_ecc: bool,
     /// The number of reads that are yet to fail.
@@ -55,7 +56,8 @@ impl<const WORD: usize> Chip<WORD> {
             operations: 0,
             cut_at: None,
             failing: 0..0,
-            worn: None,
+            worn: 0..0,
+            bytes_read: 0,
             has_ecc: WORD == 16,
             failing_reads: 0,
             is_off: false,
@@ -132,6 +134,7 @@ impl<const WORD: usize> ReadNorFlash for Chip<WORD> {
             state.failing_reads = state.failing_reads.saturating_sub(1);
             return Err(NorFlashErrorKind::Other);
         }
+        state.bytes_read += bytes.len();
         bytes.copy_from_slice(&state.bytes[range]);
         Ok(())
     }
@@ -157,7 +160,7 @@ impl<const WORD: usize> NorFlash for Chip<WORD> {
         assert!(offset.is_multiple_of(WORD) && bytes.len().is_multiple_of(WORD));
         let is_erased = self.state().cells[offset..][..bytes.len()].iter().all(|cell| *cell == Cell::Erased);
         assert!(is_erased, "a write at {offset} is not to erased words");
-        let is_worn = self.state().worn == Some(offset / SECTOR);
+        let is_worn = self.state().worn.contains(&(offset / SECTOR));
         let bytes = Vec::from_iter(bytes.iter().map(|byte| byte | u8::from(is_worn)));
         self.operate(offset, &bytes, Cell::Written).await
     }

@@ -64,11 +64,27 @@ fn a_worn_sector_is_passed_over() {
     let workload = Workload::new(6, 90);
     for sector in [0, 1, 7, 29, 30, 31] {
         let chip = Chip::<4>::new(60, 1);
-        chip.state().worn = Some(sector);
+        chip.state().worn = sector..sector + 1;
         let mut rig = Rig::open(&chip);
         workload.batches.iter().for_each(|batch| rig.write(batch));
         assert!(chip.state().erases[sector] > 0);
         assert!(Some(&Rig::open(&chip).contents()) == workload.models.last());
+    }
+}
+
+#[test]
+fn a_batch_of_many_sectors_passes_over_any_run_of_worn_ones() {
+    let large = |position| encode([push(1, position, &[7; 5 * SECTOR])]);
+    for worn in [4..5, 0..6, 7..13, 40..46, 44..45] {
+        let chip = Chip::<4>::new(80, 1);
+        chip.state().worn = worn;
+        let mut rig = Rig::open(&chip);
+        for position in 0..20 {
+            rig.write(&encode([Change::Settle { queue: 1, positions: 0..position }]));
+            rig.write(&large(position));
+        }
+        let items = Rig::open(&chip).contents().load(&load_all(1)).items;
+        assert_eq!(Vec::from_iter(items.iter().map(|item| item.position)), [19]);
     }
 }
 

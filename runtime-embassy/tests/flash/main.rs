@@ -1,5 +1,6 @@
 //! The flash store on a simulated chip.
 
+mod bridge;
 mod chip;
 mod damage;
 mod exactly_once;

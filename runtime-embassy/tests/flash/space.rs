@@ -3,8 +3,9 @@
 use hikyaku_core::Input;
 use hikyaku_core::store::suite::{encode, load_all, push};
 use hikyaku_core::store::{Change, Health, Load, MemoryStore};
+use hikyaku_embassy::store::FlashStore;
 
-use crate::chip::Chip;
+use crate::chip::{Chip, SECTOR};
 use crate::{RESERVE, Rig};
 
 fn settle(position: u64) -> Change<'static> {
@@ -37,6 +38,57 @@ fn a_full_flash_says_so_and_drains_through_any_number_of_restarts() {
     }
     assert!(rig.store.health().writable);
     assert_eq!(rig.contents(), MemoryStore::default());
+}
+
+#[test]
+fn draining_a_full_flash_reads_it_no_more_often_if_it_is_larger() {
+    for sectors in [400, 1600] {
+        let chip = Chip::<4>::new(sectors, 1);
+        let (mut rig, mut end) = (Rig::open(&chip), 0);
+        while rig.store.health().writable {
+            rig.write(&encode([push(1, end, &[7; 45])]));
+            end += 1;
+        }
+        chip.state().bytes_read = 0;
+        let settled = (0..end).find(|position| {
+            rig.write(&encode([settle(*position)]));
+            rig.store.health().writable
+        });
+        assert!(settled.unwrap() < end / 4);
+        let passes = chip.state().bytes_read / (sectors / 2 * SECTOR);
+        assert!(passes < 30, "{sectors} sectors were read {passes} times");
+    }
+}
+
+#[test]
+fn one_small_batch_can_end_the_wait() {
+    let large = Change::Put { key: b"k", value: &[7; 3000] };
+    for change in [Change::Clear { queue: 1 }, Change::Delete { key: b"k" }, Change::Settle { queue: 1, positions: 0..50 }] {
+        let (mut rig, mut end) = (Rig::open(&Chip::<4>::new(64, 1)), 0);
+        rig.write(&encode([large.clone()]));
+        while rig.store.health().writable {
+            rig.write(&encode([push(1, end, &[7; 45])]));
+            end += 1;
+        }
+        rig.write(&encode([change]));
+        assert!(rig.store.health().writable);
+    }
+}
+
+#[test]
+fn a_full_flash_of_large_sectors_drains_though_one_of_them_is_worn() {
+    let chip = Chip::<4>::new(8, 1);
+    let store = chip.run(FlashStore::open(chip.clone(), 200, 7)).unwrap().unwrap();
+    let (mut rig, mut end) = (Rig { chip: chip.clone(), store, jobs: Default::default(), reports: [].into() }, 0);
+    while rig.store.health().writable {
+        rig.write(&encode([push(1, end, &[7; 45])]));
+        end += 1;
+    }
+    let other_half = if chip.state().erases[0] > chip.state().erases[4] { 4 } else { 0 };
+    chip.state().worn = other_half..other_half + 1;
+    (0..40).for_each(|_| rig.write(&encode([Change::Delete { key: b"k" }])));
+    (0..end).for_each(|position| rig.write(&encode([settle(position)])));
+    assert!(rig.store.health().writable);
 }
 
 #[test]
