@@ -41,11 +41,11 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(has_store: bool) -> Self {
+    fn new(limits: Limits, has_store: bool) -> Self {
         let addresses = vec![Address { host: "hub".into(), port: 1883 }];
         let hub = Bridge { addresses, rules: vec!["b out 2".parse().unwrap()], ..Bridge::new("hub", "edge") };
         let config =
-            Config { limits: Limits::small(), bridges: vec![hub], sys_interval: None, ..Config::default() };
+            Config { limits, bridges: vec![hub], sys_interval: None, ..Config::default() };
         let broker = match has_store {
             true => Recovery::new(config, 7, NOW, Health { room: 1 << 20, writable: true }).finish(),
             false => Broker::new(config, 7, NOW),
@@ -182,10 +182,18 @@ fn no_flood_makes_the_core_ask_for_more_than_the_largest_allocation() {
         [false, true].into_iter().flat_map(|has_store| FLOODS.map(|it| (has_store, it)))
     {
         LARGEST.set(0);
-        flood(&mut Rig::new(has_store));
+        flood(&mut Rig::new(Limits::small(), has_store));
         if LARGEST.get() > Limits::small().largest_allocation() {
             too_large.push((name, has_store, LARGEST.get()));
         }
     }
     assert_eq!(too_large, []);
+}
+
+#[test]
+fn by_default_filters_may_fill_the_memory() {
+    let memory_limit = 4 << 20;
+    let mut rig = Rig::new(Limits { memory_limit, max_packet_size: 2048, ..Limits::default() }, false);
+    rig.subscribers(1, 10_000, |number| format!("{number}/+/+/#"));
+    assert!(rig.broker.memory_used() > memory_limit / 4 * 3, "{}", rig.broker.memory_used());
 }

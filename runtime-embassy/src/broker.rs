@@ -50,7 +50,7 @@ impl Outline {
         Self {
             listener: config.listeners.first().map(|listener| listener.id).unwrap_or_default(),
             max_packet_size: config.limits.max_packet_size,
-            gap: config.limits.largest_allocation(),
+            gap: if config.limits.bounds_allocations { config.limits.largest_allocation() } else { 0 },
             links: config.bridges.iter().map(links).sum(),
         }
     }

@@ -8,6 +8,9 @@ const MIB: usize = 1 << 20;
 pub struct Limits {
     /// Bytes for everything that peers cause the core to allocate. Its buffers are sized from this.
     pub memory_limit: usize,
+    /// Whether the core keeps to the [largest allocation](Self::largest_allocation), as a heap with no virtual memory
+    /// needs. It then holds fewer filters, groups and small messages than `memory_limit` would allow.
+    pub bounds_allocations: bool,
     /// The largest packet that is read. A larger one closes its connection.
     pub max_packet_size: usize,
     /// The largest packet that is read before a client has logged in.
@@ -55,6 +58,7 @@ impl Limits {
     pub fn small() -> Self {
         Self {
             memory_limit: 32 * KIB,
+            bounds_allocations: true,
             max_packet_size: 2 * KIB,
             max_connect_size: 512,
             max_topic_levels: 16,
@@ -70,11 +74,16 @@ impl Limits {
 
     /// The most bytes that peers can make the core ask the allocator for at once: a quarter of `memory_limit`, or
     /// five packets if that is more. The tables of connections and sessions have limits of their own.
+    /// It is `usize::MAX` without [`bounds_allocations`](Self::bounds_allocations).
     ///
     /// With a store, set [`max_inflight_bytes`](Self::max_inflight_bytes) too. When a group ends or becomes durable, all that
     /// its members have in flight is written in one batch, which may be larger than this.
+    #[inline]
     pub fn largest_allocation(&self) -> usize {
-        (self.memory_limit / 4).max(self.max_packet_size.saturating_mul(5))
+        match self.bounds_allocations {
+            true => (self.memory_limit / 4).max(self.max_packet_size.saturating_mul(5)),
+            false => usize::MAX,
+        }
     }
 
     /// The most items in a list that must fit the largest allocation, and may have grown by half.
@@ -88,6 +97,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             memory_limit: 1024 * MIB,
+            bounds_allocations: false,
             max_packet_size: 16 * MIB,
             max_connect_size: 256 * KIB,
             message_size_limit: None,

@@ -53,11 +53,11 @@ impl QueueLevel {
     /// Without a store a queue's entries are all in one list, so it is also full once that is as long as a list may be.
     #[inline]
     fn new(cx: &Context, held: Amount, limit: u64) -> Self {
-        let most = cx.config.limits.longest_list::<super::Entry>().max(1) as u64;
-        if held.len < most || cx.journal.has_store() {
+        if !cx.config.limits.bounds_allocations || cx.journal.has_store() {
             return Self { held, limit };
         }
-        Self { held, limit: limit.min(held.bytes / held.len * most) }
+        let most = cx.config.limits.longest_list::<super::Entry>().max(1) as u64;
+        Self { held, limit: if held.len < most { limit } else { limit.min(held.bytes / held.len * most) } }
     }
 
     /// Clients have half of the store, whatever groups and bridges hold. Offline clients give way when that is used
