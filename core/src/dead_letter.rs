@@ -14,6 +14,9 @@ use crate::{Message, topic};
 /// The source of messages whose owner's record the store has lost.
 pub(crate) const LOST: &[u8] = b"$lost";
 
+/// The client identifier of the session that keeps dead letters in a build without groups.
+pub(crate) const SESSION: &[u8] = b"$dead";
+
 /// What a dead letter says of its message. The time at which that was given up is the dead letter's arrival.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DeadLetter<'a> {

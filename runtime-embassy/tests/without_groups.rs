@@ -57,9 +57,9 @@ impl Rig {
     }
 
     /// Connects a client of MQTT 5 whose session lasts for ever. Gives all that it is sent at once.
-    fn connect(&mut self) -> (ConnectionId, Vec<u8>) {
+    fn connect(&mut self, client_id: &[u8; 5]) -> (ConnectionId, Vec<u8>) {
         let id = self.broker.accept(NOW, Peer::default()).unwrap();
-        (id, self.say(id, b"\x10\x13\0\x04MQTT\x05\0\0\0\x05\x11\xFF\xFF\xFF\xFF\0\x01a"))
+        (id, self.say(id, &[b"\x10\x17\0\x04MQTT\x05\0\0\0\x05\x11\xFF\xFF\xFF\xFF\0\x05", &client_id[..]].concat()))
     }
 }
 
@@ -70,16 +70,15 @@ fn contains(bytes: &[u8], part: &[u8]) -> bool {
 #[test]
 fn a_client_is_told_that_there_are_no_shared_subscriptions() {
     let mut rig = Rig::start(MemoryStore::default());
-    let (id, connack) = rig.connect();
+    let (id, connack) = rig.connect(b"meter");
     assert!(contains(&connack, b"\x2A\0"));
     assert_eq!(rig.say(id, b"\x82\x10\0\x01\0\0\x0A$share/g/t\x01"), b"\x90\x04\0\x01\0\x9E");
 }
 
 #[test]
-fn a_dead_letter_is_logged_and_a_persistent_session_keeps_it() {
+fn a_dead_letter_is_logged_and_kept_for_the_client_named_dead() {
     let mut rig = Rig::start(MemoryStore::default());
-    let (id, _) = rig.connect();
-    assert_eq!(rig.say(id, b"\x82\x0D\0\x01\0\0\x07$dead/#\x01"), b"\x90\x04\0\x01\0\x01");
+    let (id, _) = rig.connect(b"meter");
     assert_eq!(rig.say(id, &[b"\x32\x7E\0\x01t\0\x01\0", &[b'x'; 120][..]].concat())[0], 0x40);
     rig.feed(Input::Closed(id, None));
 
@@ -91,7 +90,7 @@ fn a_dead_letter_is_logged_and_a_persistent_session_keeps_it() {
     rig.feed(Input::Tick);
     assert!(rig.log.contains("A message on 't' for bridge hub is given up: too large."), "{}", rig.log);
 
-    let (_, sent) = Rig::start(rig.store).connect();
+    let (_, sent) = Rig::start(rig.store).connect(b"$dead");
     assert!(contains(&sent, b"$dead/$bridge/hub/t") && contains(&sent, &[b'x'; 120]));
 }
 
@@ -100,7 +99,7 @@ fn messages_that_need_a_group_stay_in_the_store() {
     let mut store = MemoryStore::default();
     store.apply(&encode([push(1, 0, b"job"), push(1, 1, b"job")])).unwrap();
     let mut rig = Rig::start(store.clone());
-    rig.connect();
+    rig.connect(b"meter");
     assert!(rig.log.contains("2 stored messages are kept for a build that has groups."), "{}", rig.log);
     assert_eq!(rig.store.load(&load_all(1)), store.load(&load_all(1)));
 }

@@ -5,7 +5,7 @@ use core::mem::replace;
 
 use super::Broker;
 use crate::budget::Tier;
-use crate::codec::{Filters, QoS, Reason, Result, RetainHandling, Version, Violation};
+use crate::codec::{Filters, QoS, Reason, Result, RetainHandling, SubscriptionOptions, Version, Violation};
 use crate::context::CHORE_STEPS;
 use crate::ids::{GroupId, HAS_GROUPS, Owner, SessionId};
 use crate::journal::Commit;
@@ -14,7 +14,7 @@ use crate::session::Session;
 use crate::store::Record;
 use crate::subscriptions::{SUBSCRIPTION_COST, Subscription, Subscriptions};
 use crate::topic::{self, Filter};
-use crate::{ConnectionId, acl};
+use crate::{ConnectionId, acl, dead_letter};
 
 fn record(session: u64, filter: &[u8], Subscription { options, identifier }: Subscription) -> Record<'_> {
     Record::Subscription { session, filter, options, identifier }
@@ -134,6 +134,20 @@ impl Broker {
             session.depend_on(commit);
         }
         Ok(())
+    }
+
+    /// Without groups, a persistent session keeps the dead letters. No limit may refuse it, as they were acknowledged.
+    pub(super) fn open_dead_letter_session(&mut self) {
+        let id = self.sessions.find_or_add_offline(&mut self.cx, dead_letter::SESSION);
+        let filter = Filter { share: None, pattern: b"$dead/#" };
+        let options = SubscriptionOptions { qos: QoS::AtLeastOnce, ..Default::default() };
+        let subscription = Subscription { options, identifier: 0 };
+        if self.subscription(id, filter) != Some(subscription) {
+            self.add_subscription(id, filter, subscription);
+            if self.sessions[id].is_durable() {
+                self.cx.journal.put(record(self.sessions[id].number(), filter.pattern, subscription));
+            }
+        }
     }
 
     /// Adds or replaces a subscription, in memory.

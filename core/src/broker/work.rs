@@ -1,9 +1,10 @@
 //! Works through the work list, the timers and what was deferred, for as long as the turn lasts.
 
 use super::Broker;
+use crate::acl::is_dead_letter;
 use crate::connection::Pause;
 use crate::context::{CHORE_STEPS, Deferred, HAS_ADMIN, Task, Timer};
-use crate::ids::Owner;
+use crate::ids::{HAS_GROUPS, Owner};
 
 impl Broker {
     /// Does what the last step has left on the work list. No step calls this in its middle, so none finds the broker
@@ -19,7 +20,12 @@ impl Broker {
     fn work_once(&mut self) {
         match self.cx.work.next_task() {
             Some(Task::Close(id, violation)) => return self.close_connection(id, violation.into()),
-            Some(Task::Publish(message)) => return self.publish_shared(message, None),
+            Some(Task::Publish(message)) => {
+                if !HAS_GROUPS && is_dead_letter(message.topic()) {
+                    self.open_dead_letter_session();
+                }
+                return self.publish_shared(message, None);
+            }
             None => self.cx.turn.spend(1),
         }
         match self.cx.work.next_runnable() {

@@ -1,4 +1,5 @@
-//! What a group or bridge gives up is published again under `$dead/`, where a built-in group keeps it.
+//! What a group or bridge gives up is published again under `$dead/`, where a built-in group keeps it. In a build
+//! without groups a session does.
 
 use alloc::string::ToString;
 
@@ -9,7 +10,6 @@ use crate::acl::is_dead_letter;
 use crate::codec::{QoS, Reason};
 use crate::context::{Context, HAS_ADMIN};
 use crate::dead_letter::valid_text;
-use crate::ids::HAS_GROUPS;
 use crate::log::Escaped;
 use crate::status::{Loss, ParkReason};
 use crate::{DeadLetter, Message};
@@ -58,11 +58,7 @@ impl DeadLetterReason {
             Self::Parked(_) => cx.may_log_topic(),
             _ => true,
         };
-        if !HAS_GROUPS {
-            // No group keeps the letter, so every build logs each one.
-            let topic = Escaped(message.topic);
-            log!(cx, Error, "A message on '{topic}' for {owner} is given up: {self}. Only $dead/# gets it.");
-        } else if is_logged {
+        if is_logged {
             log!(cx, Warning, "A message on '{}' for {owner} is given up: {self}.", Escaped(message.topic));
         }
         if is_dead_letter(message.topic) {

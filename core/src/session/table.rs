@@ -87,6 +87,17 @@ impl Sessions {
         self[id].make_state(cx).id
     }
 
+    /// A client's session. If it has none, it gets one that never expires, before it has ever connected.
+    pub fn find_or_add_offline(&mut self, cx: &mut Context, client_id: &[u8]) -> SessionId {
+        self.find(cx, client_id).unwrap_or_else(|| {
+            let identity = Identity::new(&cx.config, Origin { client_id, ..Origin::default() });
+            let number = cx.next_number();
+            let id = self.add(cx, number, Kind::Mqtt5Client, identity, NEVER_EXPIRES);
+            self[id].store(cx, false);
+            id
+        })
+    }
+
     /// Adds a stored session. If the store had another with its client identifier, the older is returned as well.
     pub fn recover(
         &mut self,
