@@ -44,8 +44,7 @@ impl Rig {
     fn new(limits: Limits, has_store: bool) -> Self {
         let addresses = vec![Address { host: "hub".into(), port: 1883 }];
         let hub = Bridge { addresses, rules: vec!["b out 2".parse().unwrap()], ..Bridge::new("hub", "edge") };
-        let config =
-            Config { limits, bridges: vec![hub], sys_interval: None, ..Config::default() };
+        let config = Config { limits, bridges: vec![hub], sys_interval: None, ..Config::default() };
         let broker = match has_store {
             true => Recovery::new(config, 7, NOW, Health { room: 1 << 20, writable: true }).finish(),
             false => Broker::new(config, 7, NOW),

@@ -8,7 +8,8 @@ use super::Broker;
 use super::route::Publisher;
 use crate::config::WhenFull;
 use crate::connection::Need;
-use crate::ids::Owner;
+use crate::dead_letter;
+use crate::ids::{HAS_GROUPS, Owner};
 use crate::queue::{Entry, Placement, QueueLevel, Settlement, has_memory_to_queue};
 use crate::status::Loss;
 use crate::store::DeliveryOptions;
@@ -141,6 +142,27 @@ impl Broker {
             || (self.when_full(owner).is_some() && self.placement(owner, size) == Placement::Tail)
     }
 
+    /// Whether a queue must miss a message that cannot wait, such as a will, because a full store has only the room
+    /// that draining needs. A queue that keeps up still gets it. Dead letters only move within the store.
+    #[cold]
+    fn would_overfill_store(&mut self, owner: Owner, size: usize) -> bool {
+        let Some(room) = self.cx.journal.capacity().filter(|_| self.cx.journal.is_failing()) else {
+            return false;
+        };
+        let stored = self.cx.accounts.total().bytes.saturating_sub(self.cx.accounts.shared_bytes());
+        let keeps_dead_letters = match owner {
+            Owner::Group(id) => self.groups[id].holds_dead_letters(),
+            Owner::Session(id) => {
+                !HAS_GROUPS && self.sessions[id].identity().client_id() == dead_letter::SESSION
+            }
+            Owner::Parked(..) | Owner::Lane(..) => false,
+        };
+        stored.saturating_sub(room) > self.cx.budget.limit() as u64 / 8
+            && self.level(owner).held.bytes > self.cx.budget.allowance() as u64
+            && !keeps_dead_letters
+            && self.needs_store(owner, size)
+    }
+
     /// Whether a message may go above a queue's limit, or ahead of those who wait for it. Each of these three kinds of
     /// publisher might otherwise never get in.
     #[cold]
@@ -173,6 +195,7 @@ impl Broker {
     ) -> Option<Placement> {
         let when_full = self.when_full(owner);
         let level = match (owner, when_full) {
+            _ if !has_room && self.would_overfill_store(owner, size) => None,
             (Owner::Session(id), None) => {
                 self.sessions[id].make_state(&mut self.cx).find_room(&mut self.cx, options, size)
             }

@@ -160,7 +160,7 @@ impl Group {
     }
 
     #[inline]
-    fn holds_dead_letters(&self) -> bool {
+    pub fn holds_dead_letters(&self) -> bool {
         self.is_declared && self.filter() == DEAD_LETTERS
     }
 
