@@ -2,9 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::format;
-
 use alloc::vec::Vec;
-
 use core::future::poll_fn;
 use core::mem::replace;
 use core::pin::Pin;
@@ -21,6 +19,9 @@ use crate::client::{Client, ClientError};
 use crate::driver::{Driver, Options};
 use crate::sockets::{self, Buffers, Plain, Transport};
 use crate::store::{FlashStore, OpenError, WriteError};
+
+/// The most seconds between two attempts to write to a flash that fails.
+const LONGEST_PAUSE: u64 = 600;
 
 /// A part of the broker's work, which never ends.
 type Part<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
@@ -145,7 +146,7 @@ fn report_damage(options: &Options, records: u32) {
 }
 
 async fn keep_store<F: NorFlash>(driver: &'static Driver, mut store: Box<FlashStore<F>>) {
-    let (mut charged, mut damaged, mut failure) = (0, store.damaged(), None);
+    let (mut charged, mut damaged, mut failure, mut pause) = (0, store.damaged(), None, 0);
     loop {
         driver.resize_buffer(replace(&mut charged, store.memory_used()), store.memory_used());
         driver.until(|_| (!driver.jobs.borrow().is_empty()).then_some(())).await;
@@ -162,8 +163,10 @@ async fn keep_store<F: NorFlash>(driver: &'static Driver, mut store: Box<FlashSt
             };
             (driver.options.log)(Level::Error, line);
         }
-        if error.is_some() {
-            Timer::after_secs(5).await;
+        // Each attempt may erase every sector, so the pauses grow.
+        pause = if error.is_some() { (2 * pause).clamp(1, LONGEST_PAUSE) } else { 0 };
+        if pause > 0 {
+            Timer::after_secs(pause).await;
         }
     }
 }

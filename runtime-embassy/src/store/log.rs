@@ -15,9 +15,6 @@ const HEADER_LEN: u32 = size_of::<RecordHeader>() as u32;
 /// The bit of the length that marks a batch, as opposed to a part of the copy with which a half begins.
 const IS_BATCH: u32 = 1 << 31;
 
-/// How many places a record is tried in. Each after the first is the start of the next sector.
-const WRITE_ATTEMPTS: u32 = 4;
-
 /// Where reading goes on.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Cursor {
@@ -67,7 +64,12 @@ impl Log {
         (HEADER_LEN + changes.min(1 << 30) as u32).next_multiple_of(Sectors::<F>::WORD)
     }
 
-    /// Adds a record, and returns the cursor from which it is read.
+    /// The bytes that records can still take.
+    pub fn room<F: NorFlash>(&self, sectors: &Sectors<F>) -> u32 {
+        sectors.end().saturating_sub(self.end.address)
+    }
+
+    /// Adds a record, and returns the cursor from which it is read. If a sector fails, it starts again in the next.
     pub async fn append<F: NorFlash>(
         &mut self,
         sectors: &mut Sectors<F>,
@@ -81,18 +83,18 @@ impl Log {
         let sum = checksum(serial, changes);
         let header: RecordHeader =
             seal(self.half.generation, [len, serial, time as u32, (time >> 32) as u32, sum, 0]);
-        // After a failure the rest of this sector is given up, so that no word is written twice.
-        self.end.address = first.next_multiple_of(body);
-        for attempt in 0..WRITE_ATTEMPTS {
-            let address = if attempt == 0 { first } else { (first / body + attempt) * body };
-            if address + size > sectors.end() {
-                return Err(WriteError::Full);
-            } else if sectors.write(self.half, address, [header.as_flattened(), changes]).await.is_ok() {
+        let (mut address, mut error) = (first, WriteError::Full);
+        while address + size <= sectors.end() {
+            let Err(sector) = sectors.write(self.half, address, [header.as_flattened(), changes]).await
+            else {
                 self.end = Cursor { address: address + size, serial: serial + 1 };
                 return Ok(Cursor { address, serial });
-            }
+            };
+            // The rest of the sector in which it began is given up, so that no word is written twice.
+            self.end.address = first.next_multiple_of(body);
+            (address, error) = ((sector + 1) * body, WriteError::Flash);
         }
-        Err(WriteError::Flash)
+        Err(error)
     }
 
     /// The next sound record. What is torn or damaged is passed over.

@@ -28,7 +28,7 @@ const COPY_RECORD_LEN: usize = 512;
 /// Why a flash cannot be used. Nothing has been written to it. Damage is never a reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OpenError {
-    /// Half of it is less than twice `memory_limit`, or less than two sectors.
+    /// Half of it is less than twice `memory_limit` and one sector.
     TooSmall,
     /// A later release has written to it.
     UnknownFormat,
@@ -90,7 +90,9 @@ impl<F: NorFlash> FlashStore<F> {
     /// empty store. `seed` should be random.
     pub async fn open(flash: F, memory_limit: usize, seed: u64) -> Result<Self, OpenError> {
         let mut sectors = Sectors::new(flash);
-        if sectors.count() < 2 || (sectors.end() as usize) / 2 < memory_limit {
+        // A sector that fails must not take the room that draining needs.
+        let usable = sectors.end().saturating_sub(Sectors::<F>::BODY);
+        if (usable as usize) / 2 < memory_limit.max(1) {
             return Err(OpenError::TooSmall);
         }
         // Each half's latest generation, and the number of sectors that it has reached.
@@ -117,7 +119,7 @@ impl<F: NorFlash> FlashStore<F> {
                 break;
             }
         }
-        let limit = sectors.end() - (sectors.end() / 8).max(memory_limit as u32);
+        let limit = usable - (usable / 8).max(memory_limit as u32);
         let mut store = Self {
             sectors,
             contents,
@@ -180,7 +182,7 @@ impl<F: NorFlash> FlashStore<F> {
 
     /// Does the jobs in order until none is left, and reports what is to be fed to the broker. More may be added meanwhile.
     ///
-    /// After an error the batch is still first among the jobs: wait a little, and call this again.
+    /// After an error the batch is still first among the jobs: wait, longer each time, and call this again.
     pub async fn work(
         &mut self,
         jobs: &RefCell<VecDeque<Job>>,
@@ -217,10 +219,11 @@ impl<F: NorFlash> FlashStore<F> {
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<(), WriteError> {
+        let size = Log::size_of::<F>(batch.changes.len());
         while let Err(error) = self.contents.append(&mut self.sectors, true, batch.time, &batch.changes).await
         {
             // Until this half has a batch, the other is the only whole log, and must not be written over.
-            if error != WriteError::Full || !self.contents.is_committed {
+            if !self.contents.is_committed {
                 return Err(error);
             }
             self.last_generation = self.last_generation.saturating_add(1);
@@ -228,9 +231,13 @@ impl<F: NorFlash> FlashStore<F> {
                 Half { is_second: !self.contents.log.half.is_second, generation: self.last_generation };
             let mut copy = Contents::empty(half, self.seed, self.contents.time);
             self.copy(Some(&mut copy)).await?;
+            // Failed writes may have used up the room. Once this copy has been offered a batch, it cannot be made again.
+            if copy.log.room(&self.sectors) < size {
+                return Err(WriteError::Full);
+            }
             (self.contents, self.damaged) = (copy, 0);
         }
-        self.live += Log::size_of::<F>(batch.changes.len());
+        self.live += size;
         if self.is_full || self.live > self.limit {
             _ = self.copy(None).await;
         }

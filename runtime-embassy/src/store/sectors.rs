@@ -4,7 +4,7 @@ use crc::{CRC_32_ISCSI, Crc};
 use embassy_futures::yield_now;
 use embedded_storage_async::nor_flash::NorFlash;
 
-use super::{OpenError, WriteError};
+use super::OpenError;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"HKYF");
 const VERSION: u32 = 1;
@@ -150,44 +150,42 @@ impl<F: NorFlash> Sectors<F> {
 
     /// Writes a record's two parts at the start of a word. Each sector is erased as the record enters it, even if it
     /// looks blank, because an erase that was cut short may look so too.
-    pub async fn write(&mut self, half: Half, start: u32, parts: [&[u8]; 2]) -> Result<(), WriteError> {
+    ///
+    /// The error is the number of the sector that has failed.
+    pub async fn write(&mut self, half: Half, start: u32, parts: [&[u8]; 2]) -> Result<(), u32> {
         let end = start + ((parts[0].len() + parts[1].len()) as u32).next_multiple_of(Self::WORD);
         let mut address = start;
         while address < end {
+            let sector = address / Self::BODY;
             if address.is_multiple_of(Self::BODY) {
-                let (offset, continued) = (
-                    self.start_of(half, address / Self::BODY),
-                    if address > start { end - address } else { 0 },
-                );
-                self.flash.erase(offset, offset + Self::SECTOR).await.map_err(|_| WriteError::Flash)?;
+                let (offset, continued) =
+                    (self.start_of(half, sector), if address > start { end - address } else { 0 });
+                let erased = self.flash.erase(offset, offset + Self::SECTOR).await.ok();
                 yield_now().await;
+                erased.ok_or(sector)?;
                 let header = seal(
                     0,
                     [MAGIC, VERSION, Self::WORD, Self::SECTOR, self.count, half.generation, continued, 0],
                 );
-                self.write_chunk(offset, Self::HEADER, [header.as_flattened(), &[]], 0).await?;
+                self.write_chunk(offset, Self::HEADER, [header.as_flattened(), &[]], 0)
+                    .await
+                    .ok_or(sector)?;
             }
-            let len = Self::chunk_len(address, end - address);
-            self.write_chunk(self.offset_of(half, address), len, parts, (address - start) as usize).await?;
+            let (offset, len) = (self.offset_of(half, address), Self::chunk_len(address, end - address));
+            self.write_chunk(offset, len, parts, (address - start) as usize).await.ok_or(sector)?;
             address += len;
         }
         Ok(())
     }
 
     /// Writes `len` bytes of the parts after the first `done`, and reads them back, as worn flash may report no error.
-    async fn write_chunk(
-        &mut self,
-        offset: u32,
-        len: u32,
-        parts: [&[u8]; 2],
-        done: usize,
-    ) -> Result<(), WriteError> {
+    async fn write_chunk(&mut self, offset: u32, len: u32, parts: [&[u8]; 2], done: usize) -> Option<()> {
         let byte =
             |at: usize| *parts[0].get(at).or_else(|| parts[1].get(at - parts[0].len())).unwrap_or(&0xFF);
         let chunk = &mut self.chunk.0[..len as usize];
         chunk.iter_mut().zip(done..).for_each(|(to, at)| *to = byte(at));
-        self.flash.write(offset, chunk).await.map_err(|_| WriteError::Flash)?;
-        let found = self.read_chunk(offset, len).await.ok_or(WriteError::Flash)?;
-        found.iter().zip(done..).all(|(found, at)| *found == byte(at)).then_some(()).ok_or(WriteError::Flash)
+        self.flash.write(offset, chunk).await.ok()?;
+        let found = self.read_chunk(offset, len).await?;
+        found.iter().zip(done..).all(|(found, at)| *found == byte(at)).then_some(())
     }
 }
