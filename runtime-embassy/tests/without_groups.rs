@@ -59,7 +59,13 @@ impl Rig {
     /// Connects a client of MQTT 5 whose session lasts for ever. Gives all that it is sent at once.
     fn connect(&mut self, client_id: &[u8; 5]) -> (ConnectionId, Vec<u8>) {
         let id = self.broker.accept(NOW, Peer::default()).unwrap();
-        (id, self.say(id, &[b"\x10\x17\0\x04MQTT\x05\0\0\0\x05\x11\xFF\xFF\xFF\xFF\0\x05", &client_id[..]].concat()))
+        (
+            id,
+            self.say(
+                id,
+                &[b"\x10\x17\0\x04MQTT\x05\0\0\0\x05\x11\xFF\xFF\xFF\xFF\0\x05", &client_id[..]].concat(),
+            ),
+        )
     }
 }
 

@@ -15,7 +15,7 @@ use core::cell::RefCell;
 use core::fmt;
 
 use embedded_storage_async::nor_flash::NorFlash;
-use hikyaku_core::store::{Batch, Change, ChangeWriter, Health, Load, Loaded, QueueSummary};
+use hikyaku_core::store::{Batch, Change, ChangeWriter, Health, Load, Loaded, QueueSummary, changes};
 use hikyaku_core::{Input, Instant};
 
 use self::contents::{Contents, Pass};
@@ -78,6 +78,10 @@ pub struct FlashStore<F> {
     limit: u32,
     /// At least the bytes that a copy would take.
     live: u32,
+    /// The largest record that has anything live, and so the most that removing one key or item can free.
+    largest: u32,
+    /// At least the bytes that have been freed since `live` was measured.
+    freed: u32,
     is_full: bool,
     /// The records that the last whole pass could not read.
     damaged: u32,
@@ -127,6 +131,8 @@ impl<F: NorFlash> FlashStore<F> {
             last_generation,
             limit,
             live: 0,
+            largest: 0,
+            freed: 0,
             is_full: false,
             damaged: 0,
             is_writable: true,
@@ -237,35 +243,54 @@ impl<F: NorFlash> FlashStore<F> {
             }
             (self.contents, self.damaged) = (copy, 0);
         }
-        self.live += size;
-        if self.is_full || self.live > self.limit {
+        (self.live, self.largest) = (self.live + size, self.largest.max(size));
+        self.freed = self.freed.saturating_add(removals(&batch.changes).saturating_mul(self.largest));
+        // Measuring reads the whole log, so it waits until the answer may differ by the margin.
+        let is_due = if self.is_full { self.freed >= self.margin() } else { self.live > self.limit };
+        if is_due {
             _ = self.copy(None).await;
         }
         Ok(())
     }
 
+    fn margin(&self) -> u32 {
+        self.limit / 16
+    }
+
     /// Measures what is live, and copies it if there is a target.
     async fn copy(&mut self, mut target: Option<&mut Contents>) -> Result<(), WriteError> {
         let (mut pass, mut writer, mut live) = (Pass::default(), ChangeWriter::default(), 0);
-        let mut has_more = true;
+        let (mut largest, mut has_more) = (0, true);
         while has_more {
             let visit = &mut |change: Change<'_>| writer.write(change);
             has_more = self.contents.visit_next(&mut self.sectors, &mut pass, visit).await.is_some();
             if writer.len() >= if has_more { COPY_RECORD_LEN } else { 1 } {
                 let changes = writer.finish();
-                live += Log::size_of::<F>(changes.len());
+                let size = Log::size_of::<F>(changes.len());
+                (live, largest) = (live + size, size.max(largest));
                 if let Some(target) = &mut target {
                     target.append(&mut self.sectors, false, self.contents.time, &changes).await?;
                 }
             }
         }
-        // The margin keeps a nearly full store from measuring itself after every batch.
-        (self.live, self.is_full) = (live, live > self.limit - self.limit / 16);
+        (self.live, self.largest, self.freed) = (live, largest, 0);
+        self.is_full = live > self.limit - self.margin();
         // Reading may have failed only for a moment. A copy leaves records behind only if two passes have missed as many.
         let damaged = self.contents.log.end().serial - pass.records;
         let is_confirmed = core::mem::replace(&mut self.damaged, damaged) == damaged;
         if is_confirmed || damaged == 0 { Ok(()) } else { Err(WriteError::Flash) }
     }
+}
+
+/// The most keys and items that a batch can remove or replace.
+fn removals(batch: &[u8]) -> u32 {
+    let count = |change| match change {
+        Change::Push { .. } => 0,
+        Change::Put { .. } | Change::Delete { .. } => 1,
+        Change::Settle { positions, .. } => (positions.end - positions.start).try_into().unwrap_or(u32::MAX),
+        Change::Clear { .. } => u32::MAX,
+    };
+    changes(batch).flatten().map(count).fold(0, u32::saturating_add)
 }
 
 /// Answers the loads that wait behind a batch with nothing, so that the broker asks again.

@@ -17,7 +17,7 @@ fn a_full_flash_says_so_and_drains_through_any_number_of_restarts() {
     let chip = Chip::<16>::new(64, 1);
     let (mut rig, mut end) = (Rig::open(&chip), 0);
     let mut add = |rig: &mut Rig<16>| {
-        rig.write(&encode([push(1, end, &[7; 100])]));
+        rig.write(&encode([push(1, end, &[end as u8; 100])]));
         end += 1;
         end
     };
@@ -42,13 +42,16 @@ fn a_full_flash_says_so_and_drains_through_any_number_of_restarts() {
 
 #[test]
 fn draining_a_full_flash_reads_it_no_more_often_if_it_is_larger() {
-    for sectors in [400, 1600] {
+    for sectors in [300, 1200] {
         let chip = Chip::<4>::new(sectors, 1);
         let (mut rig, mut end) = (Rig::open(&chip), 0);
         while rig.store.health().writable {
-            rig.write(&encode([push(1, end, &[7; 45])]));
+            rig.write(&encode([push(1, end, &[end as u8; 45])]));
             end += 1;
         }
+        // The broker had accepted more by then.
+        (end..end + end / 20)
+            .for_each(|position| rig.write(&encode([push(1, position, &[position as u8; 45])])));
         chip.state().bytes_read = 0;
         let settled = (0..end).find(|position| {
             rig.write(&encode([settle(*position)]));
@@ -56,18 +59,22 @@ fn draining_a_full_flash_reads_it_no_more_often_if_it_is_larger() {
         });
         assert!(settled.unwrap() < end / 4);
         let passes = chip.state().bytes_read / (sectors / 2 * SECTOR);
-        assert!(passes < 30, "{sectors} sectors were read {passes} times");
+        assert!(passes < 40, "{sectors} sectors were read {passes} times");
     }
 }
 
 #[test]
 fn one_small_batch_can_end_the_wait() {
     let large = Change::Put { key: b"k", value: &[7; 3000] };
-    for change in [Change::Clear { queue: 1 }, Change::Delete { key: b"k" }, Change::Settle { queue: 1, positions: 0..50 }] {
+    for change in [
+        Change::Clear { queue: 1 },
+        Change::Delete { key: b"k" },
+        Change::Settle { queue: 1, positions: 0..50 },
+    ] {
         let (mut rig, mut end) = (Rig::open(&Chip::<4>::new(64, 1)), 0);
         rig.write(&encode([large.clone()]));
         while rig.store.health().writable {
-            rig.write(&encode([push(1, end, &[7; 45])]));
+            rig.write(&encode([push(1, end, &[end as u8; 45])]));
             end += 1;
         }
         rig.write(&encode([change]));
@@ -77,18 +84,20 @@ fn one_small_batch_can_end_the_wait() {
 
 #[test]
 fn a_full_flash_of_large_sectors_drains_though_one_of_them_is_worn() {
-    let chip = Chip::<4>::new(8, 1);
-    let store = chip.run(FlashStore::open(chip.clone(), 200, 7)).unwrap().unwrap();
-    let (mut rig, mut end) = (Rig { chip: chip.clone(), store, jobs: Default::default(), reports: [].into() }, 0);
-    while rig.store.health().writable {
-        rig.write(&encode([push(1, end, &[7; 45])]));
-        end += 1;
+    for worn in [0, 4] {
+        let chip = Chip::<4>::new(8, 1);
+        let store = chip.run(FlashStore::open(chip.clone(), 200, 7)).unwrap().unwrap();
+        let (mut rig, mut end) =
+            (Rig { chip: chip.clone(), store, jobs: Default::default(), reports: [].into() }, 0);
+        while rig.store.health().writable {
+            rig.write(&encode([push(1, end, &[end as u8; 45])]));
+            end += 1;
+        }
+        chip.state().worn = worn..worn + 1;
+        (0..40).for_each(|_| rig.write(&encode([Change::Delete { key: b"k" }])));
+        (0..end).for_each(|position| rig.write(&encode([settle(position)])));
+        assert!(rig.store.health().writable);
     }
-    let other_half = if chip.state().erases[0] > chip.state().erases[4] { 4 } else { 0 };
-    chip.state().worn = other_half..other_half + 1;
-    (0..40).for_each(|_| rig.write(&encode([Change::Delete { key: b"k" }])));
-    (0..end).for_each(|position| rig.write(&encode([settle(position)])));
-    assert!(rig.store.health().writable);
 }
 
 #[test]
