@@ -1,7 +1,6 @@
 //! A client for the firmware's own tasks. It speaks MQTT 5 to the core, with no socket between them.
 
 use alloc::collections::VecDeque;
-
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
@@ -26,6 +25,7 @@ pub enum ClientError {
     /// The broker has refused it. The client can go on.
     Refused(Reason),
     /// The broker has ended the connection, perhaps because another client has taken the same identifier.
+    /// [`Client::reconnect`] makes a new one.
     Disconnected,
 }
 
@@ -60,6 +60,8 @@ pub struct Message {
 pub struct Client {
     driver: &'static Driver,
     id: ConnectionId,
+    listener: ListenerId,
+    client_id: String,
     max_packet_size: usize,
     /// The start of a packet from the broker.
     unparsed: Vec<u8>,
@@ -81,9 +83,18 @@ impl Client {
         require(client_id.len() <= topic::MAX_LEN, Reason::CLIENT_ID_INVALID)?;
         let id = driver.accept(Peer { listener, address: "firmware", identity: Some(client_id) });
         let id = id.ok_or(ClientError::Refused(Reason::QUOTA_EXCEEDED))?;
-        let (unparsed, inbox) = (Vec::new(), VecDeque::new());
-        let mut client =
-            Self { driver, id, max_packet_size, unparsed, inbox, dropped: 0, request: 0, answer: None };
+        let mut client = Self {
+            driver,
+            id,
+            listener,
+            client_id: client_id.into(),
+            max_packet_size,
+            unparsed: Vec::new(),
+            inbox: VecDeque::new(),
+            dropped: 0,
+            request: 0,
+            answer: None,
+        };
         let mut properties = Vec::new();
         property::put_number(&mut properties, property::RECEIVE_MAXIMUM, INBOX as u32);
         client.send(Packet::Connect(Connect {
@@ -99,6 +110,13 @@ impl Client {
         }));
         client.read();
         client.answer.map_or(Ok(()), |reason| require(!reason.is_error(), reason)).map(|()| client)
+    }
+
+    /// Connects again with a clean session, so the task must subscribe again. If this fails, it can be tried later.
+    pub fn reconnect(&mut self) -> Result<(), ClientError> {
+        self.driver.feed(Input::Closed(self.id, None));
+        *self = Self::connect(self.driver, self.listener, self.max_packet_size, &self.client_id)?;
+        Ok(())
     }
 
     /// Publishes a message. At QoS 1 and 2 this waits until the broker has it safe, and so also while a queue is full.

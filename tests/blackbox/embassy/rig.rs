@@ -129,7 +129,14 @@ async fn answer(mut client: Client) {
     client.subscribe("ask", QoS::ExactlyOnce).await.unwrap();
     LOG.lock().unwrap().push("The task has subscribed".into());
     loop {
-        let message = client.receive().await.unwrap();
-        client.publish("answer", &message.payload, message.qos).await.unwrap();
+        match client.receive().await {
+            Ok(message) => client.publish("answer", &message.payload, message.qos).await.unwrap(),
+            Err(error) => {
+                assert_eq!(error, ClientError::Disconnected);
+                client.reconnect().unwrap();
+                client.subscribe("ask", QoS::ExactlyOnce).await.unwrap();
+                LOG.lock().unwrap().push("The task is back".into());
+            }
+        }
     }
 }

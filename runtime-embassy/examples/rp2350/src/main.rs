@@ -99,7 +99,9 @@ async fn main(spawner: Spawner) {
 async fn report_uptime(mut client: Client) {
     loop {
         let seconds = Instant::now().as_secs().to_string();
-        client.publish("sensor/uptime", seconds.as_bytes(), QoS::AtLeastOnce).await.unwrap();
+        if client.publish("sensor/uptime", seconds.as_bytes(), QoS::AtLeastOnce).await.is_err() {
+            _ = client.reconnect();
+        }
         Timer::after_secs(60).await;
     }
 }
