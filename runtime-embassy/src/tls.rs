@@ -2,14 +2,15 @@
 
 use alloc::boxed::Box;
 use alloc::{format, vec};
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 use core::future::poll_fn;
 use core::marker::PhantomData;
+use core::mem::replace;
 use core::pin::pin;
 
 use embassy_futures::select::{Either, select};
-use embassy_net::tcp::{self, TcpSocket};
-use embedded_io_async::{ErrorType, Read, Write};
+use embassy_net::tcp::TcpSocket;
+use embedded_io_async::{Error, ErrorKind, ErrorType, Read, Write};
 use embedded_tls::pki::CertVerifier;
 use embedded_tls::{
     Aes128GcmSha256, Certificate, CertificateRef, CertificateVerifyRef, CryptoProvider, CryptoRngCore,
@@ -57,8 +58,9 @@ impl<'a, T> Secure<'a, T> {
 impl<T: Tls> Transport for Secure<'_, T> {
     async fn serve(&mut self, driver: &Driver, dial: &Dial, socket: &mut TcpSocket<'_>) {
         let Some(ca) = self.tls.ca(&dial.bridge) else { return Plain.serve(driver, dial, socket).await };
-        let socket = RefCell::new(socket);
-        let mut connection = TlsConnection::new(Shared(&socket), &mut self.incoming, &mut self.outgoing);
+        let (socket, records) = (&RefCell::new(socket), &Cell::default());
+        let mut connection =
+            TlsConnection::new(Shared { socket, records }, &mut self.incoming, &mut self.outgoing);
         let handshake = async {
             let config = TlsConfig::new().with_server_name(&dial.address.host);
             let verifier = Verifier { inner: CertVerifier::new(Certificate::X509(ca)), stage: Stage::Start };
@@ -103,26 +105,76 @@ impl<'a, S: Write + 'a> Sink for TlsWriter<'a, S, Aes128GcmSha256> {
 /// A socket that both halves of a TLS connection use. It is borrowed only during a poll, which loses nothing because a
 /// socket's futures keep no state.
 #[derive(Clone, Copy)]
-struct Shared<'a, 'b, 'c>(&'a RefCell<&'b mut TcpSocket<'c>>);
+struct Shared<'a, 'b, 'c> {
+    socket: &'a RefCell<&'b mut TcpSocket<'c>>,
+    records: &'a Cell<Records>,
+}
 
 impl ErrorType for Shared<'_, '_, '_> {
-    type Error = tcp::Error;
+    type Error = ErrorKind;
 }
 
 impl Read for Shared<'_, '_, '_> {
-    async fn read(&mut self, bytes: &mut [u8]) -> Result<usize, tcp::Error> {
-        poll_fn(|context| pin!(TcpSocket::read(&mut self.0.borrow_mut(), bytes)).poll(context)).await
+    async fn read(&mut self, bytes: &mut [u8]) -> Result<usize, ErrorKind> {
+        let reading =
+            poll_fn(|context| pin!(TcpSocket::read(&mut self.socket.borrow_mut(), bytes)).poll(context));
+        let count = reading.await.map_err(|error| error.kind())?;
+        let mut records = self.records.get();
+        let is_sound = bytes[..count].iter().all(|byte| records.accept(*byte));
+        self.records.set(records);
+        if is_sound { Ok(count) } else { Err(ErrorKind::InvalidData) }
     }
 }
 
 impl Write for Shared<'_, '_, '_> {
-    async fn write(&mut self, bytes: &[u8]) -> Result<usize, tcp::Error> {
-        poll_fn(|context| pin!(TcpSocket::write(&mut self.0.borrow_mut(), bytes)).poll(context)).await
+    async fn write(&mut self, bytes: &[u8]) -> Result<usize, ErrorKind> {
+        let writing =
+            poll_fn(|context| pin!(TcpSocket::write(&mut self.socket.borrow_mut(), bytes)).poll(context));
+        writing.await.map_err(|error| error.kind())
     }
 
     /// The socket sends what it has at once. Its own `flush` would wait a round trip for the acknowledgement.
-    async fn flush(&mut self) -> Result<(), tcp::Error> {
+    async fn flush(&mut self) -> Result<(), ErrorKind> {
         Ok(())
+    }
+}
+
+/// Follows the server's records, to refuse two kinds that RFC 8446 forbids, and on which `embedded-tls` panics.
+#[derive(Clone, Copy, Default)]
+struct Records {
+    header: [u8; 5],
+    /// How many bytes of the next header have come.
+    filled: usize,
+    /// The bytes still to come of the last record's body.
+    unread: u16,
+    has_begun: bool,
+}
+
+impl Records {
+    const HANDSHAKE: u8 = 22;
+    const ENCRYPTED: u8 = 23;
+    const TAG_LEN: u16 = 16;
+
+    fn accept(&mut self, byte: u8) -> bool {
+        if self.unread > 0 {
+            self.unread -= 1;
+            return true;
+        }
+        self.header[self.filled] = byte;
+        self.filled = (self.filled + 1) % self.header.len();
+        if self.filled > 0 {
+            return true;
+        }
+        let [kind, _, _, high, low] = self.header;
+        self.unread = u16::from_be_bytes([high, low]);
+        let is_first = !replace(&mut self.has_begun, true);
+        match kind {
+            // Every handshake message after ServerHello is encrypted.
+            Self::HANDSHAKE => is_first,
+            // It must at least say what type its content has.
+            Self::ENCRYPTED => self.unread > Self::TAG_LEN,
+            _ => true,
+        }
     }
 }
 

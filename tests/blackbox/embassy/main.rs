@@ -3,8 +3,9 @@
 #![cfg(target_os = "linux")]
 
 mod rig;
+mod tls_server;
 
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
 use hikyaku_blackbox::{Client, Login, PATIENCE, Process, Program, Signal, numbers};
@@ -12,6 +13,7 @@ use hikyaku_embassy::config::{Address, Bridge, Config, Limits};
 use tempfile::TempDir;
 
 use self::rig::{BOARD, LINUX, in_namespace, log_has, shell, wait_for_log};
+use self::tls_server::Server;
 
 fn small() -> Config {
     // The other tests bring in the core's `$SYS`, which firmware does not have, and these limits have no room for.
@@ -82,6 +84,12 @@ fn a_task_publishes_and_subscribes_at_every_qos_without_a_password() {
         }
         asker.publish_all("ask", &numbers(0..15));
         assert_eq!(asker.receive_texts(15), numbers(0..15));
+
+        // The task may take its identifier back before this is answered.
+        _ = try_connect(Login::new(0, "task").user("task", "secret"));
+        wait_for_log("The task is back");
+        asker.publish("ask", "again", 1);
+        assert_eq!(asker.receive().text(), "again");
     });
 }
 
@@ -101,6 +109,8 @@ const CERTIFICATES: &str = r#"
     issue expired ca hub.test -1
     issue forged misnamed hub.test
     cat misnamed.crt >>forged.crt
+    openssl x509 -in good.crt -outform der -out good.der
+    openssl pkcs8 -topk8 -nocrypt -in good.key -outform der -out good.p8
 "#;
 
 #[test]
@@ -142,5 +152,48 @@ fn it_bridges_over_tls_and_refuses_a_wrong_certificate() {
         }
         office.publish_all("good/in", &payloads[..12]);
         assert_eq!(sensor.receive_texts(12), payloads[..12]);
+    });
+}
+
+type Misbehaviour = fn(&mut Server);
+
+/// What a server does after its first messages, and what the bridge must log.
+const MISBEHAVIOURS: [(Misbehaviour, &str); 7] = [
+    (|server| server.finished(), "the server's certificate is not trusted"),
+    (|server| server.certificate().finished(), "the server's certificate is not trusted"),
+    (|server| _ = server.signature(), "the TLS handshake failed"),
+    (|server| server.send_encrypted(b""), "the TLS handshake failed"),
+    (|server| server.complete().send_encrypted(b""), "the TLS connection ended"),
+    // EncryptedExtensions in plain text, which anybody on the path can send.
+    (|server| server.complete().send_record(22, b"\x08\0\0\x02\0\0"), "the TLS connection ended"),
+    // A KeyUpdate.
+    (|server| server.complete().send_encrypted(b"\x18\0\0\x01\0\x16"), "the TLS connection ended"),
+];
+
+#[test]
+#[ignore = "needs iproute2, openssl and the right to make a network namespace"]
+fn a_tls_server_that_proves_nothing_or_sends_bad_records_loses_its_link() {
+    in_namespace(|| {
+        let folder = TempDir::new().unwrap();
+        shell(Command::new("sh").args(["-c", CERTIFICATES]).current_dir(&folder));
+        let read = |name| std::fs::read(folder.path().join(name)).unwrap();
+        let (mut config, mut listeners) = (small(), Vec::new());
+        config.limits.memory_limit *= 4;
+        for number in 0..MISBEHAVIOURS.len() {
+            let (port, name) = (24_000 + number as u16, format!("bridge{number}"));
+            listeners.push(TcpListener::bind((LINUX, port)).unwrap());
+            config.bridges.push(Bridge {
+                addresses: vec![Address { host: "hub.test".into(), port }],
+                rules: vec!["t out 1".parse().unwrap()],
+                ..Bridge::new(&name, &name)
+            });
+        }
+        rig::start(config, read("ca.der"));
+        for (listener, (misbehave, error)) in listeners.iter().zip(MISBEHAVIOURS) {
+            let mut server = Server::accept(listener, read("good.der"), read("good.p8"));
+            misbehave(&mut server);
+            wait_for_log(&format!("hub.test:{}: {error}", listener.local_addr().unwrap().port()));
+        }
+        client("sensor").publish("t", "still running", 1);
     });
 }
