@@ -196,3 +196,17 @@ fn by_default_filters_may_fill_the_memory() {
     rig.subscribers(1, 10_000, |number| format!("{number}/+/+/#"));
     assert!(rig.broker.memory_used() > memory_limit / 4 * 3, "{}", rig.broker.memory_used());
 }
+
+/// Each makes a dead letter of a message that took memory only once, and the heap may have no block for all of those.
+#[test]
+fn groups_that_end_together_do_not_share_one_batch() {
+    let (mut rig, mut filters) = (Rig::new(Limits::small(), true), Vec::new());
+    let member = rig.subscribers(1, 5, |number| format!("$share/{number}/t"))[0];
+    let (publisher, payload) = (rig.connect("p").unwrap(), &[0; 1400]);
+    let publish = Publish { topic: b"t", payload, qos: QoS::AtLeastOnce, ..Publish::default() };
+    rig.send(publisher, (1..4).map(|packet_id| Packet::Publish(Publish { packet_id, ..publish })));
+    (0..5).for_each(|number| Filters::put(&mut filters, &format!("$share/{number}/t"), None));
+    LARGEST.set(0);
+    rig.send(member, [Packet::Unsubscribe(2, Filters(&filters))]);
+    assert!((payload.len()..2 * payload.len()).contains(&LARGEST.get()), "{}", LARGEST.get());
+}

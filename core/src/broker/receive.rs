@@ -74,10 +74,7 @@ impl Broker {
             }
             self.cx.counters.packets_received += 1;
             self.work();
-            // The batch must go out before one more packet can take it past the largest allocation.
-            if self.cx.journal.unflushed_bytes() > self.cx.config.limits.largest_allocation() / 8 {
-                self.cx.turn.end();
-            }
+            self.cx.end_turn_if_batch_is_large();
         }
         self.connections[id].keep_unread(&mut self.cx, bytes)
     }

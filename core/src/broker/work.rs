@@ -24,7 +24,8 @@ impl Broker {
                 if !HAS_GROUPS && is_dead_letter(message.topic()) {
                     self.open_dead_letter_session();
                 }
-                return self.publish_shared(message, None);
+                self.publish_shared(message, None);
+                return self.cx.end_turn_if_batch_is_large();
             }
             None => self.cx.turn.spend(1),
         }

@@ -122,6 +122,15 @@ impl Context {
             && (unflushed == 0 || unflushed + size <= self.config.limits.largest_allocation() / 2)
     }
 
+    /// The batch must go out before one more packet, or the dead letters of one more group, can take it past the largest
+    /// allocation.
+    #[inline]
+    pub fn end_turn_if_batch_is_large(&mut self) {
+        if self.journal.unflushed_bytes() > self.config.limits.largest_allocation() / 8 {
+            self.turn.end();
+        }
+    }
+
     /// Whether one more line about a single topic may be logged. Peers can make up any number of topics.
     pub fn may_log_topic(&mut self) -> bool {
         const MOST_IN_A_MINUTE: u32 = 100;

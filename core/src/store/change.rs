@@ -108,6 +108,12 @@ impl ChangeWriter {
             held.end = positions.end;
             return;
         }
+        self.make_room(match change {
+            Change::Put { key, value } => key.len() + value.len(),
+            Change::Delete { key } => key.len(),
+            Change::Push { message, .. } => message.len(),
+            Change::Settle { .. } | Change::Clear { .. } => 0,
+        });
         self.end_run();
         let out = &mut self.bytes;
         match change {
@@ -136,10 +142,21 @@ impl ChangeWriter {
     /// Pushes the last message to another queue, without comparing it. Returns false if the batch has none.
     pub(crate) fn push_again(&mut self, queue: u64, position: u64, label: u32) -> bool {
         if self.last_message.is_some() {
+            self.make_room(0);
             self.end_run();
             put_change(&mut self.bytes, PUSH_AGAIN, [queue, position, label.into()]);
         }
         self.last_message.is_some()
+    }
+
+    /// On a microcontroller the buffer grows in small steps, as the heap may have no free block of twice its size.
+    #[inline]
+    fn make_room(&mut self, text: usize) {
+        // The numbers of a change, and of a `Settle` on either side of it.
+        const NUMBERS: usize = 96;
+        if cfg!(target_os = "none") && self.bytes.capacity() - self.bytes.len() < text + NUMBERS {
+            self.bytes.reserve_exact(text + NUMBERS + self.bytes.len() / 8);
+        }
     }
 
     fn end_run(&mut self) {
