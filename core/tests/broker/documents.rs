@@ -63,8 +63,11 @@ fn every_clause_is_listed_once() {
     }
 }
 
-/// Reads a default such as `10,000`, `16 MiB` or `none`, and gives it as `Debug` would.
+/// Reads a default such as `10,000`, `16 MiB`, `false` or `none`, and gives it as `Debug` would.
 fn as_debug(default: &str) -> String {
+    if default.parse::<bool>().is_ok() {
+        return default.into();
+    }
     let mut words = default.split(' ');
     let Ok(number) = words.next().unwrap().replace(',', "").parse::<u64>() else { return "None".into() };
     match words.next() {
