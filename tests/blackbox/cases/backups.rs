@@ -111,7 +111,10 @@ fn an_interrupted_backup_is_never_taken_for_a_whole_one(program: Program) {
     command.signal(Signal::KILL);
     command.wait();
     let (code, output) = run(&mut on_copy(program, &operator, "killed").command(&["-c", "broker.conf"]));
-    assert!(code == Some(1) && output.contains("holds a backup that was never finished"), "{output}");
+    assert!(
+        code == Some(1) && output.contains("holds a backup or a migration that was never finished"),
+        "{output}"
+    );
 }
 
 fn an_edge_sends_its_retained_messages_to_a_restored_hub(program: Program) {
