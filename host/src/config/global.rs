@@ -8,7 +8,7 @@ use hikyaku_core::topic;
 
 use super::Settings;
 use super::value::{DAY, Options, Outcome, Setter, Value, from_value};
-use crate::log::{Destination, Timestamp};
+use crate::log::{Destination, LogFormat, Timestamp};
 
 pub(super) const HOST: Options<Settings> = &[
     ("user", |s, v| v.set(&mut s.user)),
@@ -25,6 +25,7 @@ pub(super) const HOST: Options<Settings> = &[
     ("persistence_lease", |s, v| v.within(1..=3600).map(|n| s.persistence.lease = Duration::from_secs(n))),
     ("persistence_max_bytes", |s, v| v.at_least(1 << 20, &mut s.persistence.max_bytes)),
     ("log_dest", |s, v| log_dest(&mut s.log.destinations, v)),
+    ("log_format", |s, v| v.set(&mut s.log.format)),
     ("log_timestamp", |s, v| v.set(&mut s.log.timestamp)),
     ("log_timestamp_format", |s, v| v.set(&mut s.log.timestamp_format)),
     ("log_facility", |s, v| v.within(0..=7).map(|local| s.log.facility = Some(local))),
@@ -124,6 +125,7 @@ from_value! {
         ("sticky_topic", Self::StickyTopic),
         ("sticky_publisher", Self::StickyPublisher),
     ]);
+    LogFormat: |value| value.keyword(&[("text", Self::Text), ("json", Self::Json)]);
     Timestamp: |value| Self::format(value.text).ok_or("this is not a strftime format".into());
     RetryDelay: |value| match (value.get(), value.rest().get()) {
         (Ok(base), Ok(cap)) if Duration::ZERO < base && base <= cap => Ok(Self { base, cap }),

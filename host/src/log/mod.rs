@@ -11,7 +11,7 @@ use std::{io, thread};
 
 use hikyaku_core::log::{Level, Levels};
 
-pub use self::settings::{Destination, LogSettings, Timestamp};
+pub use self::settings::{Destination, LogFormat, LogSettings, Timestamp};
 use self::writer::{Backlog, Job, Line, Writer};
 use crate::lock;
 
@@ -58,7 +58,7 @@ impl Logger {
         let is_announced = state.settings.destinations.contains(&Destination::Topic);
         if let Some(topic) = topic(level).filter(|_| is_announced) {
             if state.announcements.len() < MAX_ANNOUNCEMENTS {
-                let stamped = state.settings.stamp(line.time, text);
+                let stamped = state.settings.line(level, line.time, text);
                 state.announcements.push((topic, stamped));
             } else {
                 self.backlog.dropped.fetch_add(1, Relaxed);

@@ -96,12 +96,12 @@ impl Writer {
 
     /// A destination that fails has nowhere to say so. It is tried again with the next line.
     fn write(&mut self, Line { level, time, text }: &Line) {
-        let stamped = self.settings.stamp(*time, text) + "\n";
+        let stamped = self.settings.line(*level, *time, text) + "\n";
         for sink in &mut self.sinks {
             match sink {
                 Sink::Stream(stream) => stream.write_all(stamped.as_bytes()).unwrap_or(()),
                 Sink::File(file) => file.write(stamped.as_bytes()).unwrap_or(()),
-                Sink::Syslog(syslog) => syslog.write(*level, text),
+                Sink::Syslog(syslog) => syslog.write(*level, &self.settings.message(*level, *time, text)),
                 Sink::Tracing => match level {
                     Level::Error => tracing::error!(target: "hikyaku", "{text}"),
                     Level::Warning => tracing::warn!(target: "hikyaku", "{text}"),

@@ -16,16 +16,25 @@ mod status;
 mod store;
 
 use std::process::ExitCode;
+use std::time::SystemTime;
 use std::{env, fmt, io};
+
+use hikyaku_core::log::Level;
 
 pub use self::arguments::{Request, Subcommand, parse};
 use crate::engine::Runtime;
+use crate::log::LogSettings;
 use crate::{Error, config};
 
 /// The whole `main` of a binary called `name`.
 pub fn main<R: Runtime>(name: &'static str) -> ExitCode {
+    // A start that fails says so in the log's format, because a collector may be reading standard error.
+    let mut log = LogSettings::default();
     let outcome = match parse(name, env::args_os()) {
-        Ok(Request::Run { source, daemon }) => service::run::<R>(name, source, daemon),
+        Ok(Request::Run { source, daemon }) => source.read().map_err(Failure::from).and_then(|parsed| {
+            log = parsed.settings.log.clone();
+            service::run::<R>(name, source, parsed, daemon)
+        }),
         Ok(Request::Subcommand(subcommand)) => subcommand.run(name, &mut io::stdout()),
         // clap reports `--help` and `--version` as errors too.
         Err(error) => {
@@ -34,7 +43,7 @@ pub fn main<R: Runtime>(name: &'static str) -> ExitCode {
         }
     };
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
-    eprintln!("Error: {failure}");
+    eprintln!("{}", log.message(Level::Error, SystemTime::now(), &format!("Error: {failure}")));
     ExitCode::from(failure.exit as u8)
 }
 

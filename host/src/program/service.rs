@@ -23,9 +23,13 @@ use crate::log::Logger;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Runs the broker until a signal stops it.
-pub(super) fn run<R: Runtime>(name: &'static str, source: Source, daemon: bool) -> Result<(), Failure> {
-    let Parsed { settings, notes, .. } = source.read()?;
+/// Runs the broker until a signal stops it. A reload reads `source` again.
+pub(super) fn run<R: Runtime>(
+    name: &'static str,
+    source: Source,
+    Parsed { settings, notes, .. }: Parsed,
+    daemon: bool,
+) -> Result<(), Failure> {
     let store = settings.store()?;
     let warning = account::drop_root(settings.user.as_deref(), store.as_ref().map(|store| &*store.folder))?;
     let prepared = Prepared::new(&settings, None)?;
@@ -36,9 +40,8 @@ pub(super) fn run<R: Runtime>(name: &'static str, source: Source, daemon: bool) 
         logger.log(Level::Information, &format!("{name} version {VERSION} starting"));
         let service = Service { name, source, logger: logger.clone() };
         service.log_configuration(&notes);
-        if settings.is_local_only() {
-            let line = "Starting in local only mode. Only clients on this machine can connect.";
-            logger.log(Level::Warning, line);
+        if let Some(listener) = settings.listeners.first().filter(|_| settings.is_local_only()) {
+            logger.log(Level::Warning, &local_only_advice(listener.socket.port()));
         }
         warning.inspect(|warning| logger.log(Level::Warning, warning));
         raise_open_file_limit(&logger);
@@ -60,6 +63,14 @@ pub(super) fn run<R: Runtime>(name: &'static str, source: Source, daemon: bool) 
         parent.release(outcome.as_ref().err());
     }
     outcome
+}
+
+fn local_only_advice(port: u16) -> String {
+    format!(
+        "Starting in local only mode. Only clients on this machine can connect. To let other machines in, put the \
+         lines `listener {port}` and `allow_anonymous true` in the file that -c names. To ask for passwords, make \
+         the second line `password_file FILE`."
+    )
 }
 
 struct Service {

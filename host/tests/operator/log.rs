@@ -5,9 +5,11 @@ use std::io::{BufRead, BufReader};
 use std::thread;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use chrono::DateTime;
 use hikyaku_core::log::{Level, Levels};
 use hikyaku_host::log::Logger;
 use nix::sys::stat::Mode;
+use serde_json::{Value, json};
 
 use crate::{Folder, assert_has};
 
@@ -42,6 +44,33 @@ fn a_line_starts_with_unix_seconds_or_the_format() {
     assert_eq!(topic, "$SYS/broker/log/W");
     assert!((before..=now()).contains(&stamped.strip_suffix(": text").unwrap().parse().unwrap()));
     assert_eq!(line("log_dest topic\nlog_timestamp_format [century %C]").1, "[century 20]: text");
+}
+
+#[test]
+fn json_is_one_object_a_line_whose_level_is_the_log_type() {
+    const TEXT: &str = "a\",\"level\":\"forged\"}\r\n{\\ \u{1b}[2J 飛脚";
+    use Level::*;
+    for level in [Error, Warning, Notice, Information, Debug, Subscribe, Unsubscribe] {
+        let (folder, name) = (Folder::new(), format!("{level:?}").to_lowercase());
+        let logger = open(&folder, &format!("{PLAIN}log_format json\nlog_type {name}"));
+        logger.log(level, TEXT);
+        logger.flush();
+        let line = folder.read("log");
+        assert!(!line.strip_suffix('\n').unwrap().contains(char::is_control), "{line}");
+        assert_eq!(line.parse::<Value>().unwrap(), json!({"level": name, "message": TEXT}));
+    }
+}
+
+#[test]
+fn the_time_in_json_is_utc_whatever_the_timestamp_format() {
+    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as i64;
+    let logger = open(&Folder::new(), "log_dest topic\nlog_format json\nlog_timestamp_format \"%H");
+    let before = now();
+    logger.log(Level::Warning, "text");
+    let object: Value = logger.announcements().remove(0).1.parse().unwrap();
+    let time = object["time"].as_str().unwrap();
+    assert!(time.ends_with('Z'), "{time}");
+    assert!((before..=now()).contains(&DateTime::parse_from_rfc3339(time).unwrap().timestamp_millis()));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use hikyaku_core::codec::{QoS, Version};
 use hikyaku_core::config::{self as rules, Address, Restart, Secret, StartType, Strategy, WhenFull};
 use hikyaku_core::log::{Level, Levels};
 use hikyaku_host::config::*;
-use hikyaku_host::log::{Destination, Timestamp};
+use hikyaku_host::log::{Destination, LogFormat, Timestamp};
 
 use crate::{BRIDGE, assert_has, error, notes, settings};
 
@@ -54,6 +54,7 @@ fn options_of_the_process() {
             s.log.destinations = vec![Destination::File("C:\\a b\\#.log".into())]
         }),
         ("log_dest stdout\nlog_dest none", |s| s.log.destinations.clear()),
+        ("log_format json", |s| s.log.format = LogFormat::Json),
         ("log_timestamp false", |s| s.log.timestamp = false),
         ("log_timestamp_format %F %T", |s| s.log.timestamp_format = Timestamp::format("%F %T").unwrap()),
         ("log_facility 5", |s| s.log.facility = Some(5)),

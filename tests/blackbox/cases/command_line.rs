@@ -1,13 +1,14 @@
 //! Flags, exit codes and signals.
 
 use std::fs;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
 use hikyaku_blackbox::{Message, Process, Program, Signal, eventually, on_both, run};
 
 on_both!(
     help_and_version_succeed,
     a_port_alone_starts_a_local_broker,
+    a_local_broker_names_the_two_lines_that_let_others_in,
     each_kind_of_failure_has_its_exit_code,
     a_second_broker_leaves_the_first_alone,
     test_config_touches_nothing,
@@ -33,6 +34,22 @@ fn a_port_alone_starts_a_local_broker(program: Program) {
     for port in [first, second] {
         broker.client("anybody").port(port).connect().ping();
     }
+}
+
+fn a_local_broker_names_the_two_lines_that_let_others_in(program: Program) {
+    let mut broker = program.prepare("");
+    // A local broker does not listen on this address, so it stands for the one that other machines use.
+    let outside = (Ipv4Addr::new(127, 0, 0, 2), broker.port());
+    broker.start_with(&mut broker.command(&["-p", &broker.port().to_string()]));
+    assert!(TcpStream::connect(outside).is_err());
+    let log = broker.log();
+    let advice = log.lines().find(|line| line.contains("To let other machines in")).unwrap();
+    broker.stop(Signal::TERM);
+
+    broker.configure_whole(&Vec::from_iter(advice.split('`').skip(1).step_by(2).take(2)).join("\n"));
+    broker.start();
+    broker.client("stranger").try_connect_over(TcpStream::connect(outside).unwrap()).unwrap().ping();
+    assert!(!broker.log().contains("other machines"));
 }
 
 fn each_kind_of_failure_has_its_exit_code(program: Program) {
