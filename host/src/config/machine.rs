@@ -11,7 +11,12 @@ pub(super) fn half_of_memory() -> Option<usize> {
     };
     let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let bytes = machine?.min(cgroup_limit(Path::new("/sys/fs/cgroup"), &cgroups).unwrap_or(u128::MAX));
-    Some(usize::try_from(bytes).unwrap_or(usize::MAX) / 2)
+    Some(usable(bytes) / 2)
+}
+
+/// A 32-bit process can count on only 2 GiB of addresses, however much memory the machine has.
+fn usable(bytes: u128) -> usize {
+    isize::try_from(bytes).unwrap_or(isize::MAX).cast_unsigned()
 }
 
 /// The lowest limit of the process's cgroup and those above it. `cgroups` has lines of `ID:CONTROLLERS:PATH`.
@@ -36,6 +41,15 @@ pub(super) fn host_name() -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn memory_beyond_half_of_the_address_space_does_not_count() {
+        let addresses = 1 << usize::BITS;
+        assert_eq!(
+            [1 << 29, addresses / 4 * 3, addresses * 2].map(usable),
+            [1 << 29, usize::MAX / 2, usize::MAX / 2]
+        );
+    }
 
     #[test]
     fn the_lowest_limit_above_the_process_counts_in_both_versions_of_cgroups() {
