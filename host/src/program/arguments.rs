@@ -74,6 +74,8 @@ enum Job {
     Explain(explain::Command),
     Passwd(passwd::Command),
     Status(status::Command),
+    /// Succeed if the broker is running and can write its store, for a container's health check
+    Health(control::Target),
     Store(store::Command),
     /// List, replay or delete a running broker's dead letters
     Dead(control::Command<control::Dead>),
@@ -122,6 +124,7 @@ impl Subcommand {
             Job::Explain(explain) => explain.report()?,
             Job::Passwd(passwd) => return passwd.run().map_err(failed),
             Job::Status(status) => status.report()?,
+            Job::Health(target) => return target.ask(&control::Request::Health, out),
             Job::Store(store) => return store.run(out),
             Job::Dead(dead) => return dead.run(control::Request::Dead, out),
             Job::Client(client) => return client.run(control::Request::Client, out),

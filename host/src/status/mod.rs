@@ -5,6 +5,7 @@
 
 mod access;
 pub(crate) mod format;
+mod health;
 mod host;
 pub(crate) mod json;
 mod metrics;
@@ -15,6 +16,7 @@ mod server;
 mod stream;
 
 pub(crate) use self::access::AccessControl;
+pub(crate) use self::health::health;
 pub(crate) use self::server::Server;
 #[cfg(feature = "program")]
 pub(crate) use self::{access::Credentials, stream::BlockingStream};

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hikyaku_core::log::{Escaped, Level};
-use hikyaku_core::status::{Role, Status};
+use hikyaku_core::status::Role;
 use http::{StatusCode, Uri};
 
 use super::access::{AccessControl, Credentials, User};
@@ -15,7 +15,7 @@ use super::monitor::Monitor;
 use super::search::Search;
 use super::server::Connection;
 use super::stream::BlockingStream;
-use super::{host, metrics};
+use super::{health, host, metrics};
 use crate::log::Logger;
 use crate::transport::Flow;
 
@@ -170,14 +170,10 @@ fn route(request: &Request, user: &User, access: &AccessControl, monitor: &Monit
             Ok(Response::ok("application/json", json::render(&snapshot, &query, monitor)))
         }
         "/metrics" => Ok(Response::ok(metrics::CONTENT_TYPE, metrics::render(&snapshot(None)?))),
-        "/health" => match snapshot(None)?.status {
-            Status { role: Role::Standby, .. } => Ok(Response::ok(TEXT, "standby\n")),
-            Status { role: Role::Disconnected, .. } => Err(unavailable("This standby cannot use the store.")),
-            Status { store: Some(store), .. } if !store.writable => {
-                Err(unavailable("The store cannot be written."))
-            }
-            _ => Ok(Response::ok(TEXT, "ok\n")),
-        },
+        "/health" => {
+            let word = health(&snapshot(None)?.status).map_err(unavailable)?;
+            Ok(Response::ok(TEXT, format!("{word}\n")))
+        }
         "/ready" => match snapshot(None)?.status.role {
             Role::Active => Ok(Response::ok(TEXT, "ok\n")),
             Role::Standby | Role::Disconnected => Err(unavailable("This hub is a standby.")),

@@ -3,12 +3,16 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
-use hikyaku_blackbox::{Program, Signal, on_both, run};
+use hikyaku_blackbox::{Process, Program, Signal, on_both, run};
 use rustix::process;
+
+use crate::administration::{assert_fails, objects};
 
 on_both!(
     every_file_belongs_to_the_user_that_the_environment_names,
     the_log_can_be_read_from_a_topic,
+    every_line_of_a_json_log_is_an_object,
+    health_needs_no_login_and_fails_without_a_broker,
     passwd_reads_a_password_twice_from_a_pipe,
 );
 
@@ -40,6 +44,34 @@ fn the_log_can_be_read_from_a_topic(program: Program) {
     reader.subscribe("$SYS/broker/log/N", 0);
     let _visitor = broker.client("visitor").connect();
     assert!((0..10).any(|_| reader.receive().text().contains(" as visitor ")));
+}
+
+fn every_line_of_a_json_log_is_an_object(program: Program) {
+    const ID: &str = r#"x","level":"error"}\"#;
+    let broker = program.prepare("log_format json\nlog_type all\nautosave_interval 1");
+    let mut process = Process::spawn(&mut broker.command(&["-c", "broker.conf"]));
+    process.wait_for(" running");
+    broker.client(ID).connect().publish(ID, "", 1);
+    let (code, second_start) = run(&mut broker.command(&["-c", "broker.conf"]));
+    process.signal(Signal::TERM);
+    process.wait();
+
+    let has = |log: &str, level: &str, text: &str| {
+        objects(log)
+            .iter()
+            .any(|line| line["level"] == level && line["message"].as_str().unwrap().contains(text))
+    };
+    for (level, text) in [("warning", "autosave_interval"), ("notice", ID), ("debug", ID)] {
+        assert!(has(&process.output(), level, text), "no {level} with {text}");
+    }
+    assert!(code == Some(1) && has(&second_start, "error", "in use"), "{second_start}");
+}
+
+fn health_needs_no_login_and_fails_without_a_broker(program: Program) {
+    let mut broker = program.start("allow_anonymous false");
+    assert_eq!(broker.ask("health"), "ok\n");
+    broker.stop(Signal::KILL);
+    assert_fails(&broker, "health", "no broker is listening");
 }
 
 fn passwd_reads_a_password_twice_from_a_pipe(program: Program) {

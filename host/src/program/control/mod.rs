@@ -32,6 +32,7 @@ pub(super) enum Request {
     Dead(Dead),
     Client(Client),
     Bridge(Bridge),
+    Health,
     Export {
         queue: String,
     },
@@ -118,18 +119,7 @@ pub(super) struct Command<T: clap::Subcommand> {
 
 impl<T: clap::Subcommand> Command<T> {
     pub fn run(self, request: fn(T) -> Request, out: &mut impl Write) -> Result<(), Failure> {
-        let Some(socket) = self.target.locate()?.socket else {
-            return Err(failed(
-                "a broker with `persistence false` or `persistence_url` takes commands only if `control_socket` is set",
-            ));
-        };
-        let Some(call) = Call::connect(&socket)? else {
-            return Err(failed(format!(
-                "no broker is listening on {}: start it, or name its configuration with -c FILE",
-                socket.display()
-            )));
-        };
-        call.print(&request(self.job), out)
+        self.target.ask(&request(self.job), out)
     }
 }
 
@@ -154,6 +144,22 @@ pub(super) struct Location {
 }
 
 impl Target {
+    /// Sends a request to the running broker, and prints its answer.
+    pub fn ask(self, request: &Request, out: &mut impl Write) -> Result<(), Failure> {
+        let Some(socket) = self.locate()?.socket else {
+            return Err(failed(
+                "a broker with `persistence false` or `persistence_url` takes commands only if `control_socket` is set",
+            ));
+        };
+        let Some(call) = Call::connect(&socket)? else {
+            return Err(failed(format!(
+                "no broker is listening on {}: start it, or name its configuration with -c FILE",
+                socket.display()
+            )));
+        };
+        call.print(request, out)
+    }
+
     pub fn locate(self) -> Result<Location, Failure> {
         let source = Source { file: self.file, ports: Vec::from_iter(self.port), ..Source::default() };
         let mut settings = source.read()?.settings;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use hikyaku_core::admin::Command;
+use hikyaku_core::admin::{self, Command};
 use hikyaku_core::log::{Escaped, Level};
 
 use super::frame::Frame;
@@ -16,6 +16,7 @@ use super::{Bridge, Client, Dead, Request, clients, queues, socket_in};
 use crate::engine::{Engine, Handle};
 use crate::log::Logger;
 use crate::status::format::bytes;
+use crate::status::health;
 use crate::store::Snapshot;
 
 const MAX_COMMANDS: usize = 32;
@@ -95,6 +96,10 @@ impl Server {
             Request::Bridge(Bridge::Resync { name }) => {
                 job.change(Command::ResyncBridge(name.clone()))?;
                 Ok(writeln!(job.out, "Bridge {} will send its retained messages again.", Escaped(name))?)
+            }
+            Request::Health => {
+                let status = self.broker.status().ok_or(admin::Error::Stopping)?;
+                Ok(writeln!(job.out, "{}", health(&status)?)?)
             }
             Request::Backup { to } => self.back_up(job, &to),
         }
