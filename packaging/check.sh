@@ -1,6 +1,6 @@
 #!/bin/sh
-# Installs the last commit in each way that docs/installing.md offers, outside the checkout, and tries each binary.
-# Needs debhelper and mosquitto-clients. Set CARGO_TARGET_DIR to keep the builds.
+# Installs the last commit from git, from the packaged crates and from the Debian package, outside the checkout,
+# and tries each binary. Needs debhelper and mosquitto-clients. Set CARGO_TARGET_DIR to keep the builds.
 set -eu
 
 root=$(realpath "$(dirname "$0")/..")
@@ -15,15 +15,23 @@ cargo install --quiet --locked --root from-git --git "file://$root" --rev "$(git
 
 echo '== From the packaged crates'
 git clone --quiet "$root" clone
-cargo package --quiet --no-verify --manifest-path clone/Cargo.toml -p hikyaku-core -p hikyaku-host -p hikyaku -p hikyaku-std
+cargo package --quiet --no-verify --manifest-path clone/Cargo.toml \
+    -p hikyaku-core -p hikyaku-host -p hikyaku -p hikyaku-std -p hikyaku-embassy
 version=$(from-git/bin/hikyaku --version | cut -d' ' -f2)
-for crate in hikyaku-core hikyaku-host hikyaku; do
-    tar -xmf "$CARGO_TARGET_DIR/package/$crate-$version.crate"
+for crate in "$CARGO_TARGET_DIR"/package/*-"$version".crate; do
+    tar -xmf "$crate"
 done
-cargo install --quiet --root from-crates --path "hikyaku-$version" \
-    --config "patch.crates-io.hikyaku-core.path='$work/hikyaku-core-$version'" \
-    --config "patch.crates-io.hikyaku-host.path='$work/hikyaku-host-$version'"
+mkdir .cargo
+cat >.cargo/config.toml <<END
+[patch.crates-io]
+hikyaku-core.path = "hikyaku-core-$version"
+hikyaku-host.path = "hikyaku-host-$version"
+END
+cargo install --quiet --root from-crates --path "hikyaku-$version"
 "$root/packaging/try.sh" "$work/from-crates/bin/hikyaku"
+for crate in hikyaku-std hikyaku-embassy; do
+    cargo check --quiet --manifest-path "$crate-$version/Cargo.toml" --all-features
+done
 
 echo '== From the Debian package'
 package=$("$root/packaging/deb.sh" from-git/bin/hikyaku)
