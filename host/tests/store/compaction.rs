@@ -161,6 +161,8 @@ fn no_step_of_a_rewrite_reads_much_however_little_is_unsettled() {
         rig.commit((start..start + 400).map(|position| push(1, position, &messages[position as usize % 2])));
     }
     rig.apply((0..500).map(|part| Change::Settle { queue: 1, positions: part * 400 + 1..part * 400 + 400 }));
+    // The store looks for a file to rewrite only after a checkpoint, or once a whole run has gone.
+    rig.apply([Change::Settle { queue: 1, positions: 0..8_000 }]);
     let read = most_read(&mut rig);
     assert!((1..JOURNAL * 10).contains(&read), "{read} bytes");
     rig.check();
