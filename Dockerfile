@@ -26,7 +26,8 @@ USER 1883:1883
 ENV PATH=/usr/bin STATE_DIRECTORY=/var/lib/hikyaku
 VOLUME /var/lib/hikyaku
 EXPOSE 1883
-# Recovering a large store from an SD card takes a while.
-HEALTHCHECK --start-period=10m --timeout=10s CMD ["hikyaku", "health", "-c", "/etc/hikyaku/hikyaku.conf"]
+# Recovering a large store from an SD card takes a while. The check does not read the configuration: after a typo there
+# the broker goes on serving, and a restart would stop it.
+HEALTHCHECK --start-period=10m --timeout=10s CMD ["hikyaku", "health", "--dir", "/var/lib/hikyaku"]
 ENTRYPOINT ["hikyaku"]
 CMD ["-c", "/etc/hikyaku/hikyaku.conf"]

@@ -5,12 +5,14 @@ name: hikyaku
 services:
   hub:
     build: .
+    restart: always
     configs: [{ source: hub, target: /etc/hikyaku/hikyaku.conf }]
     volumes: [hub:/var/lib/hikyaku]
     ports: ["127.0.0.1:1884:1883"]
 
   edge:
     build: .
+    restart: always
     configs: [{ source: edge, target: /etc/hikyaku/hikyaku.conf }]
     volumes: [edge:/var/lib/hikyaku]
     ports: ["127.0.0.1:1883:1883"]
@@ -19,7 +21,7 @@ services:
     image: docker.io/library/eclipse-mosquitto:2
     command: [mosquitto_sub, -h, hub, -q, "1", -t, "$$share/workers/+/sensors/#"]
     scale: 3
-    restart: on-failure
+    restart: always
     depends_on:
       hub: { condition: service_healthy }
 
