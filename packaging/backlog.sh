@@ -23,7 +23,7 @@ for number in $(seq $count); do
 done
 kill -KILL $!
 wait $! 2>/dev/null || true
-"$@" store inspect -c edge.conf
+"${broker[@]}" store inspect -c edge.conf
 
 start hub
 timeout 1800 mosquitto_sub -p $hub -q 1 -t "\$share/workers/+/sensors/#" -N -C $count | cksum >received &

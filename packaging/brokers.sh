@@ -2,7 +2,13 @@
 # What try.sh and backlog.sh share: a temporary folder, and an edge and a hub that end with the script.
 # The script's arguments are the broker's command. The brokers take $PORT (18830) and the next port.
 
-broker=("$@")
+: "${1:?usage: $0 [EMULATOR] BINARY}"
+# The brokers run in another folder, so a relative path is made absolute.
+broker=()
+for word; do
+    [ ! -f "$word" ] || word=$(realpath --no-symlinks "$word")
+    broker+=("$word")
+done
 edge=${PORT:-18830}
 hub=$((edge + 1))
 work=$(mktemp -d)

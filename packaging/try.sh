@@ -4,7 +4,7 @@
 #
 #     try.sh [EMULATOR] BINARY
 #
-# BINARY is an absolute path, or a name on PATH. The brokers take $PORT (18830) and the next port.
+# BINARY is a path, or a name on PATH. The brokers take $PORT (18830) and the next port.
 set -eu
 
 # shellcheck source=packaging/brokers.sh
