@@ -16,7 +16,10 @@ trap 'rm -rf "$work"' EXIT
 mkdir -p "$work/source/man" "$work/source/bash"
 cd "$work/source"
 cp "$binary" hikyaku
-cp -r "$root/packaging/debian" "$root/packaging/hikyaku.conf" "$root/README.md" "$root/LICENSE-MIT" "$root/docs" .
+cp -r "$root/packaging/debian" "$root/packaging/hikyaku.conf" .
+while read -r document; do
+    cp -r "$root/$document" .
+done <debian/hikyaku.docs
 "$@" manual man
 "$@" completions bash >bash/hikyaku
 "$@" completions zsh >_hikyaku
