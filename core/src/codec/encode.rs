@@ -42,7 +42,7 @@ impl PublishHeader<'_> {
         1 + varint_len(body) + body
     }
 
-    #[cfg_attr(not(target_os = "none"), inline(always))]
+    #[inline(never)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let append = |out: &mut Vec<u8>, [first, second]: [&[u8]; 2]| {
             if !first.is_empty() {

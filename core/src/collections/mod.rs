@@ -2,6 +2,7 @@
 
 mod few;
 mod hash;
+mod prefetch;
 mod ranking;
 mod slab;
 mod small_map;
@@ -11,3 +12,4 @@ pub(crate) use self::hash::TextHasher;
 pub(crate) use self::ranking::{Largest, Ranking};
 pub(crate) use self::slab::{Key, RawKey, Slab, key, table};
 pub(crate) use self::small_map::SmallMap;
+pub(crate) use prefetch::prefetch_after;

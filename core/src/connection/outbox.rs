@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use core::mem::take;
 
 use crate::budget::{Audit, Budget, Tier, footprint};
+use crate::collections::prefetch_after;
 use crate::journal::{CAN_STORE, Commit};
 use crate::message::SharedMessage;
 
@@ -111,6 +112,7 @@ impl Outbox {
         encode(buffer);
         let written = buffer.len() - before;
         debug_assert!(written <= size, "a packet outgrew its reservation");
+        prefetch_after(buffer.as_ptr_range().end);
         self.len += written;
         if let Some(message) = payload {
             self.attach(budget, message, waits);

@@ -7,6 +7,7 @@ use crate::Instant;
 use crate::accounts::Amount;
 use crate::budget::{Audit, Budget, footprint};
 use crate::codec::QoS;
+use crate::collections::prefetch_after;
 use crate::connection::PeerLimits;
 use crate::context::Context;
 use crate::ids::{GroupId, LaneQueueId, Owner, ParkedId, SessionId};
@@ -282,7 +283,8 @@ impl InFlight {
     #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn push(&mut self, budget: &mut Budget, state: DeliveryState, delivery: Delivery) {
         self.count_in(state, &delivery);
-        budget.extend(&mut self.by_state[state as usize]).push_back(delivery);
+        let last = budget.extend(&mut self.by_state[state as usize]).push_back_mut(delivery);
+        prefetch_after(core::slice::from_ref(last).as_ptr_range().end);
     }
 
     pub fn push_front(&mut self, budget: &mut Budget, state: DeliveryState, delivery: Delivery) {
