@@ -42,6 +42,7 @@ impl PublishHeader<'_> {
         1 + varint_len(body) + body
     }
 
+    // In its large callers the compiler would take these appends to be rare, and make a call of each.
     #[inline(never)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let append = |out: &mut Vec<u8>, [first, second]: [&[u8]; 2]| {

@@ -9,7 +9,7 @@ mod small_map;
 
 pub(crate) use self::few::{FewKeys, FewMap};
 pub(crate) use self::hash::TextHasher;
+pub(crate) use self::prefetch::prefetch_after;
 pub(crate) use self::ranking::{Largest, Ranking};
 pub(crate) use self::slab::{Key, RawKey, Slab, key, table};
 pub(crate) use self::small_map::SmallMap;
-pub(crate) use prefetch::prefetch_after;

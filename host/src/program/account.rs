@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::path::Path;
 use std::{env, io};
 
+use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Uid, User};
 
@@ -94,8 +95,13 @@ fn look_up(user: Option<&str>) -> Result<User, Failure> {
     let names = user.filter(|&name| name != USUAL_USERS[0]).map_or(USUAL_USERS.to_vec(), |name| vec![name]);
     match names.iter().find_map(|name| User::from_name(name).transpose()) {
         Some(Ok(user)) => Ok(user),
+        // A container may have no /etc/passwd at all.
+        None | Some(Err(Errno::ENOENT)) => {
+            let (names, advice) =
+                (names.join(" or "), "Name another `user`, set PUID, or do not start as root");
+            Err(Failure::new(Exit::Invalid, format!("there is no user named {names}. {advice}")))
+        }
         Some(Err(error)) => Err(Failure::new(Exit::Process, format!("cannot look up the user: {error}"))),
-        None => Err(Failure::new(Exit::Invalid, format!("there is no user named {}", names.join(" or ")))),
     }
 }
 

@@ -90,7 +90,7 @@ enum Job {
     },
     /// Write the man pages
     Manual {
-        /// The folder to write them to, which must exist
+        /// The folder to write them to
         folder: PathBuf,
     },
 }
@@ -129,7 +129,11 @@ impl Subcommand {
             Job::Dead(dead) => return dead.run(control::Request::Dead, out),
             Job::Client(client) => return client.run(control::Request::Client, out),
             Job::Bridge(bridge) => return bridge.run(control::Request::Bridge, out),
-            Job::Manual { folder } => return clap_mangen::generate_to(command, folder).map_err(failed),
+            Job::Manual { folder } => {
+                return std::fs::create_dir_all(&folder)
+                    .and_then(|()| clap_mangen::generate_to(command, &folder))
+                    .map_err(|error| failed(format!("cannot write to {}: {error}", folder.display())));
+            }
             Job::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut command, program, &mut script);

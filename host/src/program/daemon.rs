@@ -5,7 +5,8 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 
 use nix::unistd::{self, ForkResult};
 
-use super::{Exit, Failure};
+use super::{Exit, Failure, print_error};
+use crate::log::LogSettings;
 
 /// The daemon's pipe to the process that was started from the command line.
 pub(super) struct Parent(PipeWriter);
@@ -21,14 +22,14 @@ impl Parent {
 
 /// Forks into the background, so it must be called before any thread starts. The working directory stays. On
 /// success it returns only in the daemon.
-pub(super) fn daemonize() -> io::Result<Parent> {
+pub(super) fn daemonize(log: &LogSettings) -> io::Result<Parent> {
     let (reader, writer) = io::pipe()?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     // SAFETY: there is no other thread yet, so the child inherits no lock that is held.
     #[allow(unsafe_code, reason = "daemon(3) is safe to call, but its parent exits with 0 at once")]
     if let ForkResult::Parent { .. } = unsafe { unistd::fork() }? {
         drop(writer);
-        exit_as_told(reader);
+        exit_as_told(reader, log);
     }
     unistd::setsid()?;
     unistd::dup2_stdin(&null)?;
@@ -37,13 +38,13 @@ pub(super) fn daemonize() -> io::Result<Parent> {
     Ok(Parent(writer))
 }
 
-fn exit_as_told(mut daemon: PipeReader) -> ! {
+fn exit_as_told(mut daemon: PipeReader, log: &LogSettings) -> ! {
     let mut report = Vec::new();
     daemon.read_to_end(&mut report).ok();
     let silence = (&(Exit::Failed as u8), &b"the broker ended while it was starting"[..]);
     let (&code, message) = report.split_first().unwrap_or(silence);
     if code != 0 {
-        eprintln!("Error: {}", String::from_utf8_lossy(message));
+        print_error(log, &String::from_utf8_lossy(message));
     }
     std::process::exit(code.into())
 }

@@ -28,7 +28,6 @@ use crate::{Error, config};
 
 /// The whole `main` of a binary called `name`.
 pub fn main<R: Runtime>(name: &'static str) -> ExitCode {
-    // A start that fails says so in the log's format, because a collector may be reading standard error.
     let mut log = LogSettings::default();
     let outcome = match parse(name, env::args_os()) {
         Ok(Request::Run { source, daemon }) => source.read().map_err(Failure::from).and_then(|parsed| {
@@ -43,8 +42,13 @@ pub fn main<R: Runtime>(name: &'static str) -> ExitCode {
         }
     };
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
-    eprintln!("{}", log.message(Level::Error, SystemTime::now(), &format!("Error: {failure}")));
+    print_error(&log, &failure.message);
     ExitCode::from(failure.exit as u8)
+}
+
+/// A start that fails says so in the log's format, because a collector may be reading standard error.
+fn print_error(log: &LogSettings, cause: &str) {
+    eprintln!("{}", log.message(Level::Error, SystemTime::now(), &format!("Error: {cause}")));
 }
 
 /// The exit codes of a failure, which are Mosquitto's.

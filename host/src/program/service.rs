@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, process, thread};
 
@@ -34,14 +34,15 @@ pub(super) fn run<R: Runtime>(
     let warning = account::drop_root(settings.user.as_deref(), store.as_ref().map(|store| &*store.folder))?;
     let prepared = Prepared::new(&settings, None)?;
     let cannot_detach = |error| Failure::new(Exit::Process, format!("cannot detach: {error}"));
-    let mut parent = daemon.then(daemonize).transpose().map_err(cannot_detach)?;
+    let mut parent = daemon.then(|| daemonize(&settings.log)).transpose().map_err(cannot_detach)?;
     let logger = Logger::open(&settings.log, settings.broker.log_types);
     let outcome = logger.map_err(|error| Error::Log(error).into()).and_then(|logger| {
         logger.log(Level::Information, &format!("{name} version {VERSION} starting"));
         let service = Service { name, source, logger: logger.clone() };
         service.log_configuration(&notes);
         if let Some(listener) = settings.listeners.first().filter(|_| settings.is_local_only()) {
-            logger.log(Level::Warning, &local_only_advice(listener.socket.port()));
+            let folder = store.as_ref().filter(|_| service.source.file.is_none()).map(|store| &*store.folder);
+            logger.log(Level::Warning, &local_only_advice(listener.socket.port(), folder));
         }
         warning.inspect(|warning| logger.log(Level::Warning, warning));
         raise_open_file_limit(&logger);
@@ -65,11 +66,15 @@ pub(super) fn run<R: Runtime>(
     outcome
 }
 
-fn local_only_advice(port: u16) -> String {
+/// `folder` is the store of a broker that has no configuration file. One that has a file looks for its store elsewhere.
+fn local_only_advice(port: u16, folder: Option<&Path>) -> String {
+    let keep =
+        folder.map(|it| format!(" To keep what is stored, add `persistence_location {}`.", it.display()));
     format!(
         "Starting in local only mode. Only clients on this machine can connect. To let other machines in, put the \
          lines `listener {port}` and `allow_anonymous true` in the file that -c names. To ask for passwords, make \
-         the second line `password_file FILE`."
+         the second line `password_file FILE`.{}",
+        keep.unwrap_or_default()
     )
 }
 

@@ -7,6 +7,7 @@ use hikyaku_blackbox::{Message, Process, Program, Signal, eventually, on_both, r
 
 on_both!(
     help_and_version_succeed,
+    man_pages_go_into_a_new_folder,
     a_port_alone_starts_a_local_broker,
     a_local_broker_names_the_two_lines_that_let_others_in,
     each_kind_of_failure_has_its_exit_code,
@@ -26,6 +27,14 @@ fn help_and_version_succeed(program: Program) {
     }
 }
 
+fn man_pages_go_into_a_new_folder(program: Program) {
+    let broker = program.prepare("");
+    assert_eq!(run(&mut broker.command(&["manual", "man/man1"])).0, Some(0));
+    assert!(fs::read_dir(broker.path("man/man1")).unwrap().count() > 1);
+    let (code, output) = run(&mut broker.command(&["manual", "broker.conf/man1"]));
+    assert!(code == Some(1) && output.contains("broker.conf/man1"), "{output}");
+}
+
 fn a_port_alone_starts_a_local_broker(program: Program) {
     let mut broker = program.prepare("");
     let [first, second, _] = broker.ports.each_ref().map(|port| port.number);
@@ -40,15 +49,21 @@ fn a_local_broker_names_the_two_lines_that_let_others_in(program: Program) {
     let mut broker = program.prepare("");
     // A local broker does not listen on this address, so it stands for the one that other machines use.
     let outside = (Ipv4Addr::new(127, 0, 0, 2), broker.port());
-    broker.start_with(&mut broker.command(&["-p", &broker.port().to_string()]));
+    let mut command = broker.command(&["-p", &broker.port().to_string()]);
+    broker.start_with(command.env_remove("STATE_DIRECTORY").env("XDG_STATE_HOME", broker.path("state")));
     assert!(TcpStream::connect(outside).is_err());
     let log = broker.log();
     let advice = log.lines().find(|line| line.contains("To let other machines in")).unwrap();
+    broker.client("sensor").connect().try_publish(Message::new("door", "open", 1).retained()).unwrap();
     broker.stop(Signal::TERM);
 
-    broker.configure_whole(&Vec::from_iter(advice.split('`').skip(1).step_by(2).take(2)).join("\n"));
+    let lines = advice.split('`').skip(1).step_by(2).filter(|line| !line.starts_with("password_file"));
+    broker.configure_whole(&Vec::from_iter(lines).join("\n"));
     broker.start();
-    broker.client("stranger").try_connect_over(TcpStream::connect(outside).unwrap()).unwrap().ping();
+    let mut stranger =
+        broker.client("stranger").try_connect_over(TcpStream::connect(outside).unwrap()).unwrap();
+    stranger.subscribe("door", 1);
+    assert_eq!(stranger.receive().text(), "open");
     assert!(!broker.log().contains("other machines"));
 }
 

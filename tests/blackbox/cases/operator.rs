@@ -52,7 +52,8 @@ fn every_line_of_a_json_log_is_an_object(program: Program) {
     let mut process = Process::spawn(&mut broker.command(&["-c", "broker.conf"]));
     process.wait_for(" running");
     broker.client(ID).connect().publish(ID, "", 1);
-    let (code, second_start) = run(&mut broker.command(&["-c", "broker.conf"]));
+    let later_starts = [&["-c", "broker.conf"][..], &["-d", "-c", "broker.conf"]]
+        .map(|flags| run(&mut broker.command(flags)));
     process.signal(Signal::TERM);
     process.wait();
 
@@ -64,7 +65,9 @@ fn every_line_of_a_json_log_is_an_object(program: Program) {
     for (level, text) in [("warning", "autosave_interval"), ("notice", ID), ("debug", ID)] {
         assert!(has(&process.output(), level, text), "no {level} with {text}");
     }
-    assert!(code == Some(1) && has(&second_start, "error", "in use"), "{second_start}");
+    for (code, output) in later_starts {
+        assert!(code == Some(1) && has(&output, "error", "in use"), "{output}");
+    }
 }
 
 fn health_needs_no_login_and_fails_without_a_broker(program: Program) {
