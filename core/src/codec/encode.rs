@@ -42,7 +42,7 @@ impl PublishHeader<'_> {
         1 + varint_len(body) + body
     }
 
-    // In its large callers the compiler would take these appends to be rare, and make a call of each.
+    // If this is inlined, the compiler no longer inlines the appends in it, which is slower.
     #[inline(never)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let append = |out: &mut Vec<u8>, [first, second]: [&[u8]; 2]| {

@@ -6,6 +6,7 @@ use super::{Connection, Role, Stage};
 use crate::Instant;
 use crate::codec::{Reason, Result, Violation};
 use crate::context::{Alarm, Context, Timer};
+use crate::journal::Commit;
 
 /// A bridge that has needed no commit for this long has no backlog, so its window is not what holds it up.
 const QUIET_BRIDGE: Duration = Duration::from_millis(500);
@@ -55,11 +56,13 @@ impl Connection {
         self.clocks.last_commit = now;
     }
 
-    /// Whether the peer is a bridge that has dialled in, and loses no speed if its acknowledgements come a few
-    /// milliseconds later.
+    /// Whether the peer is a bridge that has dialled in, and has needed no commit but this one for a while. It loses no
+    /// speed if its acknowledgements come a few milliseconds later.
     #[inline]
-    pub(super) fn is_quiet_bridge(&self, now: Instant) -> bool {
-        self.is_broker() && !self.is_dialled() && now >= self.clocks.last_commit + QUIET_BRIDGE
+    pub(super) fn is_quiet_bridge(&self, now: Instant, commit: Commit) -> bool {
+        (self.is_broker() && !self.is_dialled())
+            && now >= self.clocks.last_commit + QUIET_BRIDGE
+            && !self.outbox.awaits_commit_before(commit)
     }
 
     /// Makes its timer fire at this time or sooner.

@@ -76,6 +76,10 @@ impl Outbox {
         CAN_STORE && !self.held.is_empty()
     }
 
+    pub fn awaits_commit_before(&self, commit: Commit) -> bool {
+        self.held.front().is_some_and(|(first, _)| *first < commit)
+    }
+
     /// Whether a packet that the peer would have to answer is held back.
     pub fn holds_back_requests(&self) -> bool {
         self.request > Commit::NONE

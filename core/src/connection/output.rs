@@ -97,7 +97,7 @@ impl Connection {
     pub fn acknowledge(&mut self, cx: &mut Context, ack: Ack, after: Commit) {
         let version = self.version();
         let order = if ack.kind == AckKind::PubRel { Order::PubRel } else { Order::Ack };
-        if after > Commit::NONE && self.is_quiet_bridge(cx.now) {
+        if after > Commit::NONE && self.is_quiet_bridge(cx.now, after) {
             cx.journal.wait_without_hurry_for(after)
         } else {
             cx.journal.wait_for(after)

@@ -7,7 +7,8 @@ use alloc::collections::VecDeque;
 
 use crate::ids::{ConnectionId, SessionId};
 
-/// The steps in a turn. A step is about as much work as one delivery, or matching one retained message.
+/// The steps in a turn. A step is about as much work as queueing a message, sending one from a queue, copying one
+/// straight to two receivers, or matching one retained message.
 const STEPS: usize = 32 << 10;
 
 /// The steps that are charged for a timer, a filter, or a connection that opens or closes.

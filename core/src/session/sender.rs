@@ -393,6 +393,7 @@ impl<'a, P: SendPolicy> Sender<'a, P> {
         if !self.connection.publish(self.cx, publish, &mut hop) {
             return Err(SendError::NoMemory);
         }
+        // A message that passes straight through was counted when it was routed.
         self.cx.turn.spend(shared.is_some().into());
         self.cx.counters.messages_sent += 1;
         self.cx.counters.payload_sent += message.payload.len() as u64;

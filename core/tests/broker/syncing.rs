@@ -352,3 +352,12 @@ fn a_client_or_a_busy_bridge_gets_its_sync_at_once() {
     client.publish(msg("jobs/a", 3));
     assert_eq!((quiet.read_acks().len(), hub.now()), (1, start));
 }
+
+#[test]
+fn a_lone_bridge_that_sends_again_during_its_sync_gets_the_next_at_once() {
+    let hub = Hub::new(declare_jobs);
+    let ([bridge], start) = (quiet_bridges(&hub), hub.now());
+    let answers =
+        after_sync(&hub, &bridge, || (0..2).for_each(|n| _ = bridge.send_publish(msg("jobs/a", n))));
+    assert_eq!((answers.len(), hub.now()), (2, start));
+}
