@@ -1,12 +1,12 @@
 #!/bin/bash
-# Measures the whole job: sensors, an edge, a bridge, a hub and a group of workers. Both brokers store, and have their
-# default settings otherwise. It runs at full speed, and then at half of that speed for the latency.
+# Measures the whole job: sensors, an edge, a bridge, a hub and a group of workers. Both brokers have `persistence true`,
+# and their default settings otherwise. It runs at full speed, and then at half of that speed for the latency.
 #
 #     whole-job.sh BROKER [SECONDS]
 #
 # BROKER is any program that reads a mosquitto.conf. The brokers take $PORT (18840) and the next port, and their stores
 # are under $TMPDIR, which should be on a disk. Needs jq.
-set -eu
+set -euo pipefail
 
 broker=$(realpath "$(command -v "$1")")
 seconds=${2:-60}
@@ -32,11 +32,12 @@ measure() (
         sleep 1
     done
     cargo run --quiet --release -p hikyaku-load -- \
-        "${pids[@]}" --port "$edge" --subscriber-port "$hub" --seconds "$seconds" "$@" whole-job
+        "${pids[@]}" --port "$edge" --subscriber-port "$hub" --seconds "$seconds" "$@" whole-job |
+        jq -c 'if .missing > 0 then error("\(.missing) messages are missing") else . end'
 )
 
 full=$(measure)
-jq -r '"\(.per_second) messages a second, \(.missing) missing",
+jq -r '"\(.per_second) messages a second",
     "CPU for each: \(.cpu_us[0]) µs at the edge, \(.cpu_us[1]) µs at the hub"' <<<"$full"
 half=$(measure --rate "$(jq '.per_second / 2 | floor' <<<"$full")")
-jq -r '"At \(.per_second) a second: median \(.p50_us) µs, 99th percentile \(.p99_us) µs, \(.missing) missing"' <<<"$half"
+jq -r '"At \(.per_second) a second: median \(.p50_us) µs, 99th percentile \(.p99_us) µs"' <<<"$half"

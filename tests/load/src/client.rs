@@ -33,7 +33,10 @@ impl<'a> Dialler<'a> {
     pub fn new(options: &'a Options) -> Result<Self> {
         let Some(cafile) = &options.cafile else { return Ok(Self { options, tls: None }) };
         let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_file(cafile)?)?;
+        roots.add(
+            CertificateDer::from_pem_file(cafile)
+                .map_err(|error| format!("{}: {error}", cafile.display()))?,
+        )?;
         #[allow(deprecated, reason = "a benchmark needs no post-quantum key exchange")]
         let config = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
             .with_safe_default_protocol_versions()?
@@ -43,7 +46,8 @@ impl<'a> Dialler<'a> {
     }
 
     pub fn connect(&self, port: u16, client_id: &str, is_persistent: bool) -> Result<Client> {
-        let socket = TcpStream::connect(("127.0.0.1", port))?;
+        let socket =
+            TcpStream::connect(("127.0.0.1", port)).map_err(|error| format!("port {port}: {error}"))?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(Duration::from_secs(20)))?;
         let tls = match &self.tls {

@@ -6,6 +6,7 @@
 mod client;
 mod process;
 mod run;
+mod tally;
 mod workload;
 
 use std::num::NonZeroU32;

@@ -9,11 +9,13 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
 use crate::client::{Client, Dialler};
+use crate::tally::Tally;
 use crate::workload::Shape;
 use crate::{Options, Result, process};
 
 /// The silence after which the messages that have not come count as missing.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+const STRANGER: &str = "a message arrived that was not published in this run";
 
 #[derive(Default)]
 struct Publisher {
@@ -30,14 +32,12 @@ struct Load {
     publishers: Vec<Publisher>,
     /// Clients that may have something to send.
     busy: BTreeSet<usize>,
-    /// The payload, which starts with the publisher's number and the time.
+    /// The payload, which starts with the publisher's number, the time and the message's number.
     payload: Vec<u8>,
     /// The time between two messages, if the rate is set.
     gap: Option<Duration>,
     started: Instant,
-    delivered: u64,
-    last_delivery: Duration,
-    latencies: Vec<Duration>,
+    tally: Tally,
 }
 
 /// Returns the results as a line of JSON.
@@ -64,23 +64,22 @@ pub fn run(options: &Options) -> Result<String> {
         publishers: (0..shape.publishers).map(publisher).collect(),
         busy: (0..shape.publishers).collect(),
         payload: vec![b'x'; shape.payload_len],
+        tally: Tally::new(shape.publishers)?,
         shape,
         gap: options.rate.map(|rate| Duration::from_secs(1) / rate.get()),
         started: Instant::now(),
-        delivered: 0,
-        last_delivery: Duration::ZERO,
-        latencies: Vec::new(),
     };
     let cpu = || options.pid.iter().map(|pid| process::cpu_time(*pid)).collect::<Result<Vec<_>>>();
     let before = cpu()?;
     load.drive(Duration::from_secs(options.seconds))?;
-    Ok(load.report(&Vec::from_iter(cpu()?.into_iter().zip(before).map(|(after, before)| after - before))))
+    let used = Vec::from_iter(cpu()?.into_iter().zip(before).map(|(after, before)| after - before));
+    load.tally.report(load.expected(), &used)
 }
 
 impl Load {
-    fn missing(&self) -> i64 {
-        let published: u64 = self.publishers.iter().map(|publisher| publisher.published).sum();
-        (published * self.shape.copies()) as i64 - self.delivered as i64
+    /// How many deliveries all that has been published makes.
+    fn expected(&self) -> u64 {
+        self.publishers.iter().map(|publisher| publisher.published).sum::<u64>() * self.shape.copies()
     }
 
     fn drive(&mut self, span: Duration) -> Result<()> {
@@ -96,7 +95,8 @@ impl Load {
         }
         loop {
             let now = self.started.elapsed();
-            if now > span && (self.missing() <= 0 || now > self.last_delivery + DRAIN_TIMEOUT) {
+            let is_silent = now > self.tally.last_delivery() + DRAIN_TIMEOUT;
+            if now > span && (is_silent || self.tally.delivered() == self.expected()) {
                 return Ok(());
             }
             if self.gap.is_some() {
@@ -130,6 +130,7 @@ impl Load {
             && due <= now
         {
             self.payload[4..12].copy_from_slice(&(due.as_nanos() as u64).to_le_bytes());
+            self.payload[12..20].copy_from_slice(&publisher.published.to_le_bytes());
             let topic = publisher.topics[publisher.published as usize % publisher.topics.len()].as_bytes();
             let packet_id = (publisher.published % u64::from(u16::MAX)) as u16 + 1;
             let publish =
@@ -142,6 +143,7 @@ impl Load {
 
     fn read(&mut self, n: usize, buffer: &mut [u8]) -> Result<()> {
         let (version, now, mut last_source) = (self.clients[n].version, self.started.elapsed(), n);
+        let copies = self.shape.copies();
         self.busy.insert(n);
         self.clients[n].read(buffer, |packet, out| {
             let mut answer = |kind, packet_id| {
@@ -149,18 +151,16 @@ impl Load {
             };
             match packet {
                 Packet::Publish(Publish { qos, packet_id, payload, .. }) => {
-                    let source =
-                        u32::from_le_bytes(payload.get(..4).ok_or("a stranger's message")?.try_into()?)
-                            as usize;
-                    self.publishers.get_mut(source).ok_or("a stranger's message")?.delivered += 1;
+                    let stamp: &[u8; 20] = payload.first_chunk().ok_or(STRANGER)?;
+                    let source = u32::from_le_bytes(stamp[..4].try_into()?) as usize;
+                    let sent = Duration::from_nanos(u64::from_le_bytes(stamp[4..12].try_into()?));
+                    let number = u64::from_le_bytes(stamp[12..].try_into()?);
+                    let publisher = self.publishers.get_mut(source).filter(|it| number < it.published);
+                    let delivered = &mut publisher.ok_or(STRANGER)?.delivered;
+                    let delivery = (number * copies + n as u64 % copies).try_into()?;
+                    *delivered += u64::from(self.tally.count(source, delivery, sent, now)?);
                     if std::mem::replace(&mut last_source, source) != source {
                         self.busy.insert(source);
-                    }
-                    (self.delivered, self.last_delivery) = (self.delivered + 1, now);
-                    if self.delivered.is_multiple_of(16) {
-                        let sent =
-                            u64::from_le_bytes(payload.get(4..12).ok_or("a stranger's message")?.try_into()?);
-                        self.latencies.push(now.saturating_sub(Duration::from_nanos(sent)));
                     }
                     match qos {
                         QoS::AtMostOnce => {}
@@ -179,22 +179,5 @@ impl Load {
             }
             Ok(())
         })
-    }
-
-    fn report(mut self, cpu: &[Duration]) -> String {
-        self.latencies.sort_unstable();
-        let percentile = |p: usize| {
-            self.latencies.get(self.latencies.len() * p / 100).map_or(0.0, |time| time.as_secs_f64() * 1e6)
-        };
-        let rate = |time: Duration| self.delivered as f64 / time.as_secs_f64().max(1e-9);
-        format!(
-            r#"{{"per_cpu_second":{:.0},"per_second":{:.0},"cpu_us":{:.2?},"p50_us":{:.1},"p99_us":{:.1},"missing":{}}}"#,
-            rate(cpu[0]),
-            rate(self.last_delivery),
-            Vec::from_iter(cpu.iter().map(|time| 1e6 / rate(*time))),
-            percentile(50),
-            percentile(99),
-            self.missing(),
-        )
     }
 }

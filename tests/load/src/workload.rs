@@ -95,8 +95,8 @@ impl Workload {
                 Shape { qos: AtLeastOnce, is_persistent: true, ..Self::FanoutQ0.shape() }
             }
             Self::DurableFleetQ1 => durable_group(10_000, 100, 1),
-            // All its windows together fit into Mosquitto's default queue of 1,000 messages.
-            Self::WholeJob => durable_group(50, 3, 20),
+            // Its windows, and what is delivered but not yet acknowledged, fit into Mosquitto's default queue of 1,000.
+            Self::WholeJob => durable_group(50, 3, 16),
             Self::BridgeQ1 => pairs(10, AtLeastOnce, 100),
             Self::Latency => pairs(1, AtMostOnce, 1),
             Self::Idle => Shape { publishers: 0, ..pairs(15_000, AtMostOnce, 1) },
