@@ -45,6 +45,15 @@ impl Session {
         commit
     }
 
+    /// Keeps the identifier of a message that is acknowledged without being routed, if there is room. Its repeat might
+    /// otherwise be judged differently, and be routed.
+    pub fn leave_out(&mut self, cx: &mut Context, receipt: Receipt) {
+        let is_new = receipt.qos == QoS::ExactlyOnce && !self.has_received(receipt);
+        if is_new && self.prepare_to_receive(cx).is_ok() {
+            self.receive(cx, receipt.packet_id, Commit::NONE);
+        }
+    }
+
     pub fn recover_received(&mut self, cx: &mut Context, packet_id: u16) {
         self.make_state(cx).state_mut().received.insert(&mut cx.budget, packet_id);
     }

@@ -149,3 +149,18 @@ fn a_retained_value_that_the_remote_broker_hangs_up_on_holds_up_no_other() {
         );
     }
 }
+
+#[test]
+fn a_known_value_that_is_fetched_at_qos_2_and_then_repeated_is_not_delivered_again() {
+    let hub = Hub::bridged(&["t in 2"], |bridge| bridge.protocol_version = Some(V311));
+    let (reader, value) = (hub.subscriber("t", 2), || msg("t", 1).qos(2).retained());
+    let remote = hub.answer();
+    remote.publish(value());
+    remote.vanish();
+    let remote = hub.answer();
+    remote.drain();
+    remote.send_publish(value().id(7));
+    remote.vanish();
+    hub.answer_again().publish(value().id(7).dup());
+    assert_eq!(reader.drain().numbers(), [1]);
+}
