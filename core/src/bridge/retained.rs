@@ -209,7 +209,8 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Adds a retained value to the back of its lane. Returns false if there is no room for it now.
+    /// Adds a retained value to the back of its lane, and notes that, so that the next retained set leaves it out while it
+    /// waits. Returns false if there is no room for it now.
     pub(super) fn queue_retained(&mut self, value: &Message<'_>) -> bool {
         let (size, owner) = (value.encoded_len(), self.bridge.queue_for(value.topic));
         if !self.bridge.level_of(self.cx, self.session, owner).has_room_for(size) {
@@ -224,7 +225,7 @@ impl Forwarder<'_> {
         let may_read = self.session.identity().may_read(&self.cx.config, value.topic);
         let copies = self.bridge.copies(&self.cx.config, value).filter(|_| may_read).count();
         for subscription_id in 0..copies as u32 {
-            self.retained_was_queued(&shared.get());
+            self.bridge.retained.change_is_queued(self.cx, value.topic, arrival);
             let entry = Entry::new(shared.clone(), DeliveryOptions { qos, retain: true, subscription_id });
             self.push(owner, entry, value.arrival);
         }

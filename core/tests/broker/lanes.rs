@@ -356,6 +356,17 @@ fn the_retained_set_leaves_out_a_value_that_is_queued() {
 }
 
 #[test]
+fn lost_sessions_do_not_pile_up_copies_of_the_retained_set() {
+    let hub = with_lane(|_| {});
+    hub.publish_all([msg("a/t", 1).retained(), msg("own", 2).retained()]);
+    let remote = hub.answer();
+    assert_eq!(remote.drain().len(), 2);
+    remote.vanish();
+    (0..5).for_each(|_| hub.answer().vanish());
+    assert_eq!(sorted(hub.answer().drain().numbers()), [1, 2]);
+}
+
+#[test]
 fn the_retained_set_uses_its_topics_lanes() {
     let hub = Hub::new(|_| {});
     hub.publish_all(
