@@ -13,6 +13,7 @@ use crate::config::{self, Restart, StartType};
 use crate::connection::{CloseReason, Stage};
 use crate::context::Alarm;
 use crate::log::Escaped;
+use crate::store::OwedRetained;
 use crate::{ConnectionId, Instant};
 
 /// The time between probes of the primary address. It is also the time that a probe has for its CONNACK at a switch.
@@ -116,10 +117,16 @@ impl Forwarder<'_> {
     fn is_wanted(&self) -> bool {
         let in_groups =
             || self.session.groups().into_iter().map(|id| self.groups[id].queue().total().len).sum::<u64>();
-        !self.bridge.is_lazy()
-            || self.bridge.dialler.is_wanted
-// A lane has dropped a retained value, which can then no longer count towards the threshold.
-|| (self.bridge.lanes.is_active() && self.bridge.retained.has_unqueued()) || self.bridge.level(self.cx, self.session).held.len + in_groups() >= self.bridge.config.threshold
+        let bridge = &*self.bridge;
+        // A retained value that is missing from the queue cannot count towards the threshold.
+        let lacks_retained = || {
+            bridge.retained_set.owed == OwedRetained::All
+                || (bridge.lanes.is_active() && bridge.retained.has_unqueued())
+        };
+        !bridge.is_lazy()
+            || bridge.dialler.is_wanted
+            || lacks_retained()
+            || bridge.level(self.cx, self.session).held.len + in_groups() >= bridge.config.threshold
     }
 
     pub(super) fn wake_if_idle(&mut self) {

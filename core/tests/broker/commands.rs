@@ -133,6 +133,17 @@ fn a_purged_retained_value_crosses_after_a_crash_although_an_older_message_was_k
 }
 
 #[test]
+fn a_lazy_bridge_dials_for_a_retained_value_that_was_purged_unread() {
+    let hub =
+        Hub::bridged(&["# out 1"], |bridge| (bridge.start_type, bridge.threshold) = (StartType::Lazy, 5000));
+    hub.publish_all(bulk("readings", 3000, KIB));
+    hub.publish(msg("t", 1).retained());
+    assert_eq!(purge(&hub, "up"), (3001, 0));
+    hub.crash_and_start();
+    assert_eq!(hub.answer().drain().lines(), ["t=1 q1 retain"]);
+}
+
+#[test]
 fn a_reply_waits_until_the_change_is_durable() {
     let hub = Hub::default();
     hub.absentee("away", "a", 1);
