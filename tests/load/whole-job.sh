@@ -1,8 +1,9 @@
 #!/bin/bash
 # Measures the whole job: sensors, an edge, a bridge, a hub and a group of workers. Both brokers have `persistence true`,
 # and their default settings otherwise. It runs at full speed, and then at half of that speed for the latency.
+# With a RATE, in messages a second, it measures only the latency at that rate.
 #
-#     whole-job.sh BROKER [SECONDS]
+#     whole-job.sh BROKER [SECONDS [RATE]]
 #
 # BROKER is any program that reads a mosquitto.conf. The brokers take $PORT (18840) and the next port, and their stores
 # are under $TMPDIR, which should be on a disk. Needs jq.
@@ -36,8 +37,12 @@ measure() (
         jq -c 'if .missing > 0 then error("\(.missing) messages are missing") else . end'
 )
 
-full=$(measure)
-jq -r '"\(.per_second) messages a second",
-    "CPU for each: \(.cpu_us[0]) µs at the edge, \(.cpu_us[1]) µs at the hub"' <<<"$full"
-half=$(measure --rate "$(jq '.per_second / 2 | floor' <<<"$full")")
-jq -r '"At \(.per_second) a second: median \(.p50_us) µs, 99th percentile \(.p99_us) µs"' <<<"$half"
+rate=${3:-}
+if [ -z "$rate" ]; then
+    full=$(measure)
+    jq -r '"\(.per_second) messages a second",
+        "CPU for each: \(.cpu_us[0]) µs at the edge, \(.cpu_us[1]) µs at the hub"' <<<"$full"
+    rate=$(jq '.per_second / 2 | floor' <<<"$full")
+fi
+paced=$(measure --rate "$rate")
+jq -r '"At \(.per_second) a second: median \(.p50_us) µs, 99th percentile \(.p99_us) µs"' <<<"$paced"

@@ -36,6 +36,7 @@ fn backlog() {
     let mut edge = program().start(&format!(
         "connection hub
          address 127.0.0.1:{far}
+         bridge_protocol_version mqttv311
          restart_timeout 1
          notifications false
          try_private false
