@@ -218,6 +218,8 @@ impl Journal {
     pub fn flush(&mut self, now: Instant, budget: &mut Budget, is_last: bool) -> Option<Batch> {
         let is_wanted = self.wanted > self.asked;
         if !CAN_STORE || (self.writer.is_empty() && !is_wanted) {
+            // A sync may cover more than was asked for, which leaves nothing to send at the time that was set.
+            self.due = None;
             return None;
         }
         let limit = Self::backlog_limit(budget);

@@ -188,6 +188,23 @@ fn what_nobody_waits_for_is_written_within_a_second_and_an_idle_broker_writes_no
 }
 
 #[test]
+fn the_broker_rests_when_an_earlier_sync_has_covered_the_batch_that_a_reply_waits_for() {
+    let hub = Hub::new(declare_jobs);
+    let writer = hub.client();
+    let answers = after_sync(&hub, &writer, || {
+        writer.send_publish(msg("jobs/a", 1));
+        writer.send_publish(msg("r", 1).qos(0).retained());
+        hub.wait(1);
+        // This changes nothing, so it waits for the batch before, which went out with no request for a sync.
+        writer.send_publish(msg("nothing", "").retained());
+    });
+    assert_eq!(answers.len(), 2);
+    let syncs = hub.disk().syncs;
+    hub.wait(2);
+    assert_eq!(hub.disk().syncs, syncs);
+}
+
+#[test]
 fn a_slow_disk_pauses_its_publishers_and_nobody_else() {
     let hub = Hub::new(declare_jobs);
     let (writer, reader) = (hub.connect(hello("w").keep_alive(10)), hub.subscriber("chat", 1));

@@ -182,6 +182,8 @@ impl Process {
         host.checker.caught_up(|socket| self.awaited.is_some() || has_output(socket));
         let busiest = self.broker.busiest_turn();
         assert!(busiest <= LONGEST_TURN, "a turn took {busiest} steps");
+        let is_overdue = self.broker.deadline().is_some_and(|deadline| deadline < self.now);
+        assert!(!(is_due && is_overdue), "a tick has left a deadline in the past");
         if was_stirred && host.env.dice.one_in(16) {
             self.broker.check_invariants();
             mark_pressure(&self.broker.status(), &mut host.env.marks);
