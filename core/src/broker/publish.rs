@@ -63,7 +63,6 @@ impl Broker {
             };
             if !is_wanted || incoming == RetainedEffect::Unchanged {
                 self.cx.lose(Loss::Denied, u64::from(!is_wanted));
-                self.sessions[id].leave_out(&mut self.cx, receipt);
                 self.answer_in_order(link, receipt, Reason::SUCCESS);
                 return Ok(());
             } else if self.connections[link].is_refusing(&self.cx, &topic)

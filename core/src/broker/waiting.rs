@@ -29,8 +29,15 @@ impl Broker {
             let owes_acks = self.owes_acks(link);
             self.connections.keep_waiting(&mut self.cx, link, receipt, Content::Answer(reason), owes_acks);
         } else {
-            self.connections[link].answer(&mut self.cx, receipt, reason, Commit::NONE);
+            self.answer_unrouted(link, receipt, reason);
         }
+    }
+
+    fn answer_unrouted(&mut self, link: ConnectionId, receipt: Receipt, reason: Reason) {
+        if let Some(id) = self.connections[link].session().filter(|_| !reason.is_error()) {
+            self.sessions[id].leave_out(&mut self.cx, receipt);
+        }
+        self.connections[link].answer(&mut self.cx, receipt, reason, Commit::NONE);
     }
 
     /// Lets the waiting connections route one message each, in turn, for as long as there is room.
@@ -131,7 +138,7 @@ impl Broker {
                 return Ok(next);
             }
         };
-        self.connections[link].answer(&mut self.cx, receipt, reason, Commit::NONE);
+        self.answer_unrouted(link, receipt, reason);
         Ok(None)
     }
 }

@@ -269,6 +269,21 @@ fn a_message_for_two_busy_groups_gets_its_turn() {
 }
 
 #[test]
+fn the_repeat_of_a_waiting_message_that_a_bridge_no_longer_wants_does_not_use_up_its_identifier() {
+    let hub = full_hub(|config| bridge(config, &["jobs/# in 2", "t in 2"]).protocol_version = Some(V311));
+    let (remote, reader) = (hub.answer(), hub.subscriber("t", 2));
+    remote.drain();
+    remote.send_publish(job(1).qos(2).id(7));
+    hub.reconfigure(|config| _ = config.bridges[0].rules.remove(0));
+    remote.send_publish(job(1).qos(2).id(7).dup());
+    assert_eq!(hub.lost(Loss::Denied), 1);
+    assert_eq!((work(&hub).numbers(), remote.read_acks().len()), (vec![1], 1));
+    remote.send(ack(PubRel, 7));
+    remote.send_publish(msg("t", 2).qos(2).id(7));
+    assert_eq!(reader.drain().numbers(), [2]);
+}
+
+#[test]
 fn what_a_bridge_brings_in_waits_and_does_not_stop_what_goes_out() {
     for (version, queue_full) in [(V311, WhenFull::Wait), (V5, WhenFull::Wait), (V5, WhenFull::Refuse)] {
         let hub = full_hub(|config| {
