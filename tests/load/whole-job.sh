@@ -34,7 +34,8 @@ measure() (
     done
     cargo run --quiet --release -p hikyaku-load -- \
         "${pids[@]}" --port "$edge" --subscriber-port "$hub" --seconds "$seconds" "$@" whole-job |
-        jq -c 'if .missing > 0 then error("\(.missing) messages are missing") else . end'
+        jq -c 'if .missing > 0 then error("\(.missing) messages are missing")
+            elif .repeated > 0 then error("\(.repeated) messages are repeated") else . end'
 )
 
 rate=${3:-}
