@@ -119,13 +119,10 @@ impl Forwarder<'_> {
             || self.session.groups().into_iter().map(|id| self.groups[id].queue().total().len).sum::<u64>();
         let bridge = &*self.bridge;
         // A retained value that is missing from the queue cannot count towards the threshold.
-        let lacks_retained = || {
-            bridge.retained_set.owed == OwedRetained::All
-                || (bridge.lanes.is_active() && bridge.retained.has_unqueued())
-        };
+        let lacks_retained = bridge.retained_set.owed == OwedRetained::All || bridge.retained.has_unqueued();
         !bridge.is_lazy()
             || bridge.dialler.is_wanted
-            || lacks_retained()
+            || lacks_retained
             || bridge.level(self.cx, self.session).held.len + in_groups() >= bridge.config.threshold
     }
 

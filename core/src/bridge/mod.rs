@@ -253,6 +253,7 @@ impl Bridge {
             Record::RemoteFilter { filter, .. } => {
                 self.subscriptions.recover(Filter::parse(filter).and(str::from_utf8(filter).ok())?)
             }
+            Record::OutRules { digests, .. } => self.retained_set.rules = Some(digests.into()),
             Record::Stranded { address, packet_id, arrival, .. } => {
                 self.stranded.push(Stranded::new(address, packet_id, arrival))
             }

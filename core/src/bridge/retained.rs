@@ -47,6 +47,11 @@ impl Bridge {
         self.is_to_hub && self.subscriptions.is_fetched(filter)
     }
 
+    /// Whether it notes each retained message of a topic until the remote broker has acknowledged that.
+    pub(super) fn tracks_changes(&self, topic: &[u8]) -> bool {
+        self.is_clean() || self.brings_in(topic)
+    }
+
     /// Whether no later message for the remote broker replaces this retained one.
     pub fn is_latest_retained(&self, retained: &Retained, message: &Message<'_>, now: Instant) -> bool {
         let queued = self.retained.queued_change(message.topic);
@@ -117,13 +122,16 @@ impl Forwarder<'_> {
     /// sooner than the incoming one is ignored, so that the incoming one replaces it.
     fn local_value(&self, incoming: &Message<'_>) -> Option<LocalValue> {
         let local = self.retained.current(incoming.topic, self.cx.now)?;
-        let has_come_in = local.origin.client_id == self.session.identity().client_id();
-
+        let has_come_in = self.has_come_in(&local);
         let is_unsent = !has_come_in
             && self.bridge.sends_out(incoming.topic)
             && (self.bridge.retained_set.is_owed() || self.may_be_queued(&local));
         let expires_sooner = has_come_in && incoming.expires_at().since(local.expires_at()) > TRANSIT;
         (!expires_sooner).then(|| LocalValue { digest: Digest::of(local.payload), is_unsent })
+    }
+
+    pub(super) fn has_come_in(&self, value: &Message<'_>) -> bool {
+        value.origin.client_id == self.session.identity().client_id()
     }
 
     /// Whether a message may still be in the queue, or in one of its lane's.
@@ -143,7 +151,7 @@ impl Forwarder<'_> {
     /// Records that a retained message has joined the bridge's queue, if a later decision may depend on that.
     pub fn retained_was_queued(&mut self, message: &Message<'_>) {
         let bridge = &mut *self.bridge;
-        if bridge.is_clean() || bridge.brings_in(message.topic) || bridge.retained.has_change(message.topic) {
+        if bridge.tracks_changes(message.topic) || bridge.retained.has_change(message.topic) {
             bridge.retained.change_is_queued(self.cx, message.topic, message.arrival);
         }
     }
@@ -194,7 +202,8 @@ impl Forwarder<'_> {
     #[inline]
     pub(super) fn queue_missed_retained(&mut self) {
         if self.bridge.held(self.session).len == 0 {
-            self.bridge.retained.queues_are_empty(self.cx);
+            // Any change that still counts as queued must have been dropped.
+            self.bridge.retained.queue_changes_again(self.cx);
         }
         while let Some(topic) = self.bridge.retained.first_unqueued(self.cx) {
             let deletion = Message { topic: &topic, ..Message::default() };

@@ -1,13 +1,16 @@
 //! Sends all retained messages to a remote broker that may have none of them.
 
+use alloc::vec::Vec;
 use core::mem::replace;
+
+use xxhash_rust::xxh64::xxh64;
 
 use super::parking::Key;
 use super::{Bridge, Forwarder, rules};
 use crate::Message;
-use crate::config::Way;
+use crate::config::{Rule, Way};
 use crate::session::{Replay, Session};
-use crate::store::OwedRetained;
+use crate::store::{OwedRetained, Record};
 use crate::subscriptions::Subscription;
 
 #[derive(Default)]
@@ -15,6 +18,18 @@ pub(super) struct RetainedSet {
     pub owed: OwedRetained,
     /// Whether the remote broker may have lost what the replays that are under way have sent so far.
     pub must_repeat: bool,
+    /// The digests of the rules that send it, end to end. `None` until the bridge has been configured or recovered them.
+    pub rules: Option<Vec<u8>>,
+}
+
+fn sends_retained(rule: &Rule) -> bool {
+    rule.covers(Way::Out) && !rule.joins_local_group()
+}
+
+/// Tells rules apart by the topics that they send, and the names that those get. Digests are stored, so this must not
+/// change.
+fn digest(rule: &Rule) -> [u8; 8] {
+    xxh64(rule.remote_filter().as_bytes(), xxh64(rule.local_filter().as_bytes(), 0)).to_le_bytes()
 }
 
 impl RetainedSet {
@@ -52,6 +67,20 @@ impl Forwarder<'_> {
         self.owe_retained_set(self.bridge.retained_set.owed.max(OwedRetained::BeforeQueue));
     }
 
+    /// Owes the whole set if one of the rules is new, whether it came with a reload or while the broker was stopped.
+    pub(super) fn note_out_rules(&mut self, rules: &[Rule]) {
+        let digests: Vec<u8> = rules.iter().filter(|rule| sends_retained(rule)).flat_map(digest).collect();
+        let known = self.bridge.retained_set.rules.replace(digests.clone());
+        if known.as_ref() != Some(&digests) {
+            self.cx.journal.put(Record::OutRules { session: self.session.number(), digests: &digests });
+        }
+        if known.is_some_and(|known| digests.chunks(8).any(|it| !known.chunks(8).any(|old| old == it))) {
+            // What is queued has only the names that the old rules gave it.
+            self.bridge.retained.queue_changes_again(self.cx);
+            self.owe_retained_set(OwedRetained::All);
+        }
+    }
+
     /// Sends the whole set, also the values that should be in the queue and may not be.
     pub(super) fn make_up_for_gaps(&mut self) {
         self.owe_retained_set(OwedRetained::All);
@@ -75,33 +104,48 @@ impl Forwarder<'_> {
         // If the queue has gaps, the replays include what it holds. Sending a value twice does no harm.
         let until = (set.owed == OwedRetained::All).then_some(behind);
         for (index, rule) in self.bridge.config.rules.iter().enumerate() {
-            if rule.covers(Way::Out) && !rule.joins_local_group() {
+            if sends_retained(rule) {
                 let filter = rule.local_filter().as_bytes().into();
                 self.session
                     .add_replay(self.cx, Replay { filter, until, behind, rule: index, ..Replay::default() });
             }
         }
+        if !self.session.has_replays() {
+            self.owe_retained_set(OwedRetained::Nothing);
+        }
     }
 
     /// How the replay for a rule sends a retained message, if it does.
-    pub fn replay_subscription(&mut self, topic: &[u8], rule: usize) -> Option<Subscription> {
-        let bridge = &mut *self.bridge;
-        let subscription = bridge
-            .subscription_of_rule(topic, rule)
-            .filter(|_| !bridge.retained.is_synced_or_pending(topic))?;
-        if !bridge.queues_replays()
-            && bridge.parking.find(Key { topic, copy: subscription.identifier }).is_some()
-        {
-            // It must not overtake the topic's parked messages, so it is queued behind them.
-            bridge.retained.change_is_unqueued(self.cx, topic);
-            return None;
-        }
-        Some(subscription)
+    pub fn replay_subscription(&self, value: &Message<'_>, rule: usize) -> Option<Subscription> {
+        let (bridge, topic) = (&*self.bridge, value.topic);
+        let subscription = bridge.subscription_of_rule(topic, rule)?;
+        // A local value that the remote broker has under one name may be missing under its others. Its first copy sees
+        // to them all.
+        let may_lack_names =
+            || subscription.identifier == 0 && bridge.has_several_names(topic) && !self.has_come_in(value);
+        let is_synced = bridge.retained.is_synced(topic) && !may_lack_names();
+        (!is_synced && !bridge.retained.has_change(topic)).then_some(subscription)
     }
 
-    /// Puts a value that a replay has found into its lane, unless it is there. Returns false if there is no room now.
+    /// Has a value go through the queue if a replay cannot send this copy of it directly. Returns whether that is so.
+    pub fn divert_replayed(&mut self, topic: &[u8], copy: u32) -> bool {
+        let bridge = &mut *self.bridge;
+        // It must not overtake the topic's parked messages.
+        let is_parked = bridge.parking.find(Key { topic, copy }).is_some();
+        // After one copy, the replays of the other rules would take such a topic for sent.
+        let needs_all_copies = bridge.tracks_changes(topic) && bridge.has_several_names(topic);
+        let is_queued = (is_parked || needs_all_copies) && bridge.retained.change_is_unqueued(self.cx, topic);
+        if is_queued {
+            self.session.wake(self.cx);
+        }
+        is_parked || is_queued
+    }
+
+    /// Puts a value that a replay has found into its lane, unless it is surely there. Returns false if there is no room now.
     pub fn queue_replayed(&mut self, value: &Message<'_>) -> bool {
-        self.bridge.queues(self.session).any(|it| it.queue.holds(value.arrival)) || self.queue_retained(value)
+        let is_queue_whole = self.bridge.retained_set.owed != OwedRetained::All;
+        (is_queue_whole && self.bridge.queues(self.session).any(|it| it.queue.holds(value.arrival)))
+            || self.queue_retained(value)
     }
 
     pub fn replays_finished(&mut self) {

@@ -238,11 +238,9 @@ impl RetainedStates {
         }
     }
 
-    /// Whether the retained set may leave a topic out, because its value has crossed the link since the last fetch
-    /// began, or is about to be sent anyway.
-    pub fn is_synced_or_pending(&self, topic: &[u8]) -> bool {
-        let state = self.get(topic);
-        state.change != Change::None || state.fetch.number == self.fetches
+    /// Whether a topic's value has crossed the link since the last fetch began.
+    pub fn is_synced(&self, topic: &[u8]) -> bool {
+        self.get(topic).fetch.number == self.fetches
     }
 
     /// The arrival of the topic's latest local change, if that is known to be in the bridge's queue.
@@ -279,9 +277,9 @@ impl RetainedStates {
         self.set(cx, topic, State { change: Change::None, ..self.get(topic) });
     }
 
-    /// Marks the changes that count as queued to be queued again. The queues are empty, so they must have been dropped.
+    /// Marks the changes that count as queued to be queued again.
     #[inline]
-    pub fn queues_are_empty(&mut self, cx: &mut Context) {
+    pub fn queue_changes_again(&mut self, cx: &mut Context) {
         if self.queued > 0 {
             let unqueue = |state: State| {
                 matches!(state.change, Change::Queued { .. })

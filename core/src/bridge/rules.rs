@@ -94,6 +94,10 @@ impl Bridge {
         self.names_by_rule(topic).next().is_some()
     }
 
+    pub(super) fn has_several_names(&self, topic: &[u8]) -> bool {
+        self.remote_topics(topic).nth(1).is_some()
+    }
+
     /// The name on the remote broker for a queued copy. If no rule is left for it, the topic is unchanged.
     pub(super) fn name_of_copy<'a>(&'a self, topic: &'a [u8], copy: u32) -> [&'a [u8]; 2] {
         if copy == UNRENAMED {

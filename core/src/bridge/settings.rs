@@ -13,7 +13,7 @@ use crate::context::Timer;
 use crate::interface::LoginSubject;
 use crate::log::Escaped;
 use crate::session::Identity;
-use crate::store::OwedRetained;
+use crate::store::Record;
 use crate::subscriptions::Subscription;
 use crate::{Instant, Message, Origin, Verdict, topic};
 
@@ -73,10 +73,9 @@ impl Bridge {
 
 impl Forwarder<'_> {
     pub fn set_rules(&mut self, rules: &[config::Rule]) {
-        let (bridge, mut sends_more) = (&mut *self.bridge, false);
+        let bridge = &mut *self.bridge;
         let is_reload = bridge.is_configured();
         for rule in rules.iter().filter(|rule| is_reload && !bridge.config.rules.contains(rule)) {
-            sends_more |= rule.covers(Way::Out);
             if rule.covers(Way::In) {
                 // The new rule may map the retained values of a known filter to new local topics.
                 bridge.subscriptions.fetch_again(rule.remote_filter());
@@ -86,9 +85,7 @@ impl Forwarder<'_> {
             bridge.config.rules = rules.into();
             self.session.drop_replays(self.cx);
         }
-        if sends_more {
-            self.owe_retained_set(OwedRetained::All);
-        }
+        self.note_out_rules(rules);
     }
 
     /// Takes the lane settings, which apply at once even while the link is up.
@@ -174,9 +171,11 @@ impl Forwarder<'_> {
                 Warning,
                 "Bridge {name} is not configured; its {left} messages are kept until they are purged."
             );
+            self.note_out_rules(&[]);
             return false;
         }
         self.cx.journal.delete(bridge.record(self.session.number()));
+        self.cx.journal.delete(Record::OutRules { session: self.session.number(), digests: &[] });
         bridge.subscriptions.forget_all(&mut self.cx.journal, self.session.number());
         bridge.retained.clear(self.cx);
         bridge.lanes.remove_all(self.cx, self.session.number());

@@ -333,8 +333,8 @@ impl Broker {
         rule: usize,
     ) -> bool {
         let (owner, bridge, message) = (Owner::Session(id), self.sessions[id].bridge(), shared.get());
-        let subscription = bridge
-            .map_or(Some(subscription), |it| self.forwarder(it).replay_subscription(message.topic, rule));
+        let subscription =
+            bridge.map_or(Some(subscription), |it| self.forwarder(it).replay_subscription(&message, rule));
         let Some(options) =
             subscription.and_then(|it| self.sessions[id].replay_options(&self.cx, it, &message))
         else {
@@ -343,6 +343,10 @@ impl Broker {
         if let Some(bridge) = bridge.filter(|bridge| self.bridges[*bridge].queues_replays()) {
             // That queues all the copies, so it is done only for the first.
             return options.subscription_id > 0 || self.forwarder(bridge).queue_replayed(&message);
+        } else if bridge
+            .is_some_and(|it| self.forwarder(it).divert_replayed(message.topic, options.subscription_id))
+        {
+            return true;
         } else if !self.sender(id).is_some_and(|sender| sender.has_room(options.qos)) {
             return false;
         }

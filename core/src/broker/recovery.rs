@@ -93,6 +93,7 @@ impl Recovery {
             Record::Lane { queue, .. } | Record::Retry { queue, .. } => (queue, 0),
             Record::RetainedState { session, .. }
             | Record::RemoteFilter { session, .. }
+            | Record::OutRules { session, .. }
             | Record::LaneLayouts { session, .. } => (session, 0),
             Record::Subscription { session, filter, .. } => {
                 Filter::parse(filter).map(|_| (session, 0)).ok_or(Corrupt)?
@@ -317,6 +318,7 @@ impl Recovery {
         | Record::Stranded { session, .. }
         | Record::RetainedState { session, .. }
         | Record::RemoteFilter { session, .. }
+        | Record::OutRules { session, .. }
         | Record::LaneLayouts { session, .. }
         | Record::InFlight { session, .. }) = record
         else {

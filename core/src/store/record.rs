@@ -146,6 +146,8 @@ pub enum Record<'a> {
     },
     /// A filter to which a bridge may be subscribed on the remote broker.
     RemoteFilter { session: u64, filter: &'a [u8] },
+    /// The rules by which a bridge sends retained messages, as a digest of eight bytes for each.
+    OutRules { session: u64, digests: &'a [u8] },
     /// A bridge that has dialled this broker.
     Site {
         client_id: &'a [u8],
@@ -263,6 +265,7 @@ impl<'a> Record<'a> {
             Self::Parked { queue, .. } => (b'p', queue, 0, &[]),
             Self::RetainedState { session, topic, .. } => (b't', session, 0, topic),
             Self::RemoteFilter { session, filter } => (b'v', session, 0, filter),
+            Self::OutRules { session, .. } => (b'o', session, 0, &[]),
             Self::Lane { queue, .. } => (b'q', queue, 0, &[]),
             Self::LaneLayouts { session, .. } => (b'm', session, 0, &[]),
             Self::Site { client_id, .. } => (b'e', 0, 0, client_id),
@@ -339,6 +342,7 @@ impl<'a> Record<'a> {
                     report,
                 )
             }
+            Self::OutRules { digests, .. } => digests.into(),
             Self::Identity(number) => join(&[number], &[], &[]),
             Self::Scratch { .. } | Self::Received { .. } | Self::RemoteFilter { .. } => Vec::new(),
             Self::Subscription { options, identifier, .. } => {
@@ -411,6 +415,7 @@ impl<'a> Record<'a> {
                 change: value.number()?,
             },
             b'v' => Self::RemoteFilter { session: id, filter: key.0 },
+            b'o' => Self::OutRules { session: id, digests: value.0 },
             b'q' => Self::Lane {
                 queue: id,
                 session: value.number()?,

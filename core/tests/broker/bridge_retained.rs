@@ -151,6 +151,18 @@ fn a_retained_value_that_the_remote_broker_hangs_up_on_holds_up_no_other() {
 }
 
 #[test]
+fn the_retained_set_sends_a_value_under_each_of_its_names() {
+    for direction in ["out", "both"] {
+        let hub = Hub::default();
+        hub.publish(msg("t", 1).retained());
+        hub.reconfigure(|config| _ = bridge(config, &[&format!("t {direction} 1"), r#"t out 1 "" mirror/"#]));
+        let mut remote = Remote::new(&hub);
+        remote.serve(10, take_all);
+        assert_eq!(sorted(remote.taken.topics()), ["mirror/t", "t"], "{direction}");
+    }
+}
+
+#[test]
 fn a_known_value_that_is_fetched_at_qos_2_and_then_repeated_is_not_delivered_again() {
     let hub = Hub::bridged(&["t in 2"], |bridge| bridge.protocol_version = Some(V311));
     let (reader, value) = (hub.subscriber("t", 2), || msg("t", 1).qos(2).retained());

@@ -133,14 +133,28 @@ fn a_purged_retained_value_crosses_after_a_crash_although_an_older_message_was_k
 }
 
 #[test]
-fn a_lazy_bridge_dials_for_a_retained_value_that_was_purged_unread() {
-    let hub =
-        Hub::bridged(&["# out 1"], |bridge| (bridge.start_type, bridge.threshold) = (StartType::Lazy, 5000));
-    hub.publish_all(bulk("readings", 3000, KIB));
-    hub.publish(msg("t", 1).retained());
-    assert_eq!(purge(&hub, "up"), (3001, 0));
-    hub.crash_and_start();
-    assert_eq!(hub.answer().drain().lines(), ["t=1 q1 retain"]);
+fn a_lazy_bridge_dials_for_a_retained_value_that_was_purged_in_memory_or_unread() {
+    for readings in [0, 3000] {
+        let hub = Hub::bridged(&["# out 1"], |bridge| {
+            (bridge.start_type, bridge.threshold) = (StartType::Lazy, 5000)
+        });
+        hub.publish_all(bulk("readings", readings, KIB));
+        hub.publish(msg("t", 1).retained());
+        assert_eq!(purge(&hub, "up"), (readings as u64 + 1, 0));
+        hub.crash_and_start();
+        assert_eq!(hub.answer().drain().lines(), ["t=1 q1 retain"]);
+    }
+}
+
+#[test]
+fn a_lazy_bridge_that_sends_no_retained_values_goes_idle_after_a_resync() {
+    for rule in ["t in 1", "$share/g/t out 1"] {
+        let remote = Hub::remote(|_| {});
+        let local = remote.beside("local", |config| bridge(config, &[rule]).start_type = StartType::Lazy);
+        local.command(Command::ResyncBridge("up".into())).unwrap();
+        local.wait(1000);
+        assert_eq!(local.dials().len(), 1, "{rule}");
+    }
 }
 
 #[test]

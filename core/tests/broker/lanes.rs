@@ -367,6 +367,17 @@ fn lost_sessions_do_not_pile_up_copies_of_the_retained_set() {
 }
 
 #[test]
+fn a_retained_value_that_waits_in_a_lane_gets_the_name_of_a_new_rule() {
+    for rule in ["a/# out 1", "a/# both 1"] {
+        let hub = Hub::bridged(&[rule], |bridge| _ = lane(bridge, "a"));
+        hub.publish(msg("a/t", 1).retained());
+        hub.call().vanish();
+        hub.reconfigure(|config| config.bridges[0].rules.push(r#"a/# out 1 "" mirror/"#.parse().unwrap()));
+        assert!(crossed(&hub).iter().any(|it| it.topic == "mirror/a/t"), "{rule}");
+    }
+}
+
+#[test]
 fn the_retained_set_uses_its_topics_lanes() {
     let hub = Hub::new(|_| {});
     hub.publish_all(

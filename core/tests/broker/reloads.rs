@@ -223,6 +223,31 @@ fn a_new_rule_sends_its_retained_messages_although_older_ones_are_queued() {
 }
 
 #[test]
+fn a_rule_that_is_added_during_a_stop_sends_its_retained_messages_once() {
+    let hub = Hub::bridged(&["t out 1"], |_| {});
+    hub.answer().drain();
+    hub.publish(msg("r", 1).retained());
+    hub.stop();
+    hub.reconfigure(|config| config.bridges[0].rules.push("r out 1".parse().unwrap()));
+    hub.start();
+    assert_eq!(hub.answer_again().drain_patiently().numbers(), [1]);
+    hub.stop_and_start();
+    assert_eq!(hub.answer_again().drain_patiently().len(), 0);
+}
+
+#[test]
+fn a_value_that_has_gone_out_on_the_link_gets_the_name_of_a_new_rule() {
+    let hub = Hub::bridged(&["+ both 1"], |_| {});
+    let remote = hub.answer();
+    remote.drain_patiently();
+    remote.publish(msg("theirs", 0).retained());
+    hub.publish(msg("t", 1).retained());
+    assert_eq!(remote.drain().topics(), ["t"]);
+    hub.reconfigure(|config| config.bridges[0].rules.push(r#"+ out 1 "" mirror/"#.parse().unwrap()));
+    assert_eq!(sorted(remote.drain_patiently().topics()), ["mirror/t", "t"]);
+}
+
+#[test]
 fn the_clients_of_a_listener_that_is_gone_are_disconnected() {
     let hub = Hub::new(|config| _ = listen(config, 1));
     let client = hub.connect(hello("c").port(1));
