@@ -55,13 +55,12 @@ impl Broker {
             {
                 self.forwarder(bridge).check_recovered_id(receipt.packet_id, publish.dup);
             }
+            let is_new = !self.sessions[id].has_received(receipt);
             let incoming = match self.sessions[id].bridge() {
-                Some(bridge) if is_wanted && !self.sessions[id].has_received(receipt) => {
-                    self.forwarder(bridge).classify_incoming(&message)
-                }
+                Some(bridge) if is_wanted && is_new => self.forwarder(bridge).classify_incoming(&message),
                 _ => RetainedEffect::Change,
             };
-            if !is_wanted || incoming == RetainedEffect::Unchanged {
+            if (is_new && !is_wanted) || incoming == RetainedEffect::Unchanged {
                 self.cx.lose(Loss::Denied, u64::from(!is_wanted));
                 self.answer_in_order(link, receipt, Reason::SUCCESS);
                 return Ok(());

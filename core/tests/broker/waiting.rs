@@ -284,6 +284,22 @@ fn the_repeat_of_a_waiting_message_that_a_bridge_no_longer_wants_does_not_use_up
 }
 
 #[test]
+fn the_repeat_of_a_routed_message_that_a_bridge_no_longer_wants_is_not_overtaken_by_its_pubrel() {
+    let rules = ["old in 2", "jobs/# in 2", "t in 2"];
+    let hub = full_hub(|config| bridge(config, &rules).protocol_version = Some(V311));
+    let (remote, reader) = (hub.answer(), hub.subscriber("t", 2));
+    remote.drain();
+    remote.send_publish(msg("old", 1).qos(2).id(7));
+    hub.reconfigure(|config| _ = config.bridges[0].rules.remove(0));
+    remote.send_publish(job(1).id(8));
+    remote.send_publish(msg("old", 1).qos(2).id(7).dup());
+    remote.send(ack(PubRel, 7));
+    work(&hub);
+    remote.send_publish(msg("t", 2).qos(2).id(7));
+    assert_eq!(reader.drain().numbers(), [2]);
+}
+
+#[test]
 fn what_a_bridge_brings_in_waits_and_does_not_stop_what_goes_out() {
     for (version, queue_full) in [(V311, WhenFull::Wait), (V5, WhenFull::Wait), (V5, WhenFull::Refuse)] {
         let hub = full_hub(|config| {
