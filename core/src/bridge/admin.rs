@@ -40,7 +40,7 @@ impl Forwarder<'_> {
 
     /// Messages have been purged without being read. Any may have been a topic's retained value, which must still cross.
     pub fn purged_unread(&mut self) {
-        self.bridge.retained.queue_changes_again(self.cx);
+        self.bridge.retained.queues_are_empty(self.cx);
         self.make_up_for_gaps();
     }
 }

@@ -41,15 +41,16 @@ pub(super) struct CatchUp {
     quiet_pings: u8,
 }
 
+impl CatchUp {
+    fn new(now: Instant) -> Self {
+        Self { until: now + LONGEST_CATCH_UP, ping: None, quiet_since: now, quiet_pings: 0 }
+    }
+}
+
 impl Bridge {
     /// Whether a filter's retained messages need not be fetched again, because a Hikyaku hub has queued every change.
     pub(super) fn is_up_to_date(&self, filter: &str) -> bool {
         self.is_to_hub && self.subscriptions.is_fetched(filter)
-    }
-
-    /// Whether it notes each retained message of a topic until the remote broker has acknowledged that.
-    pub(super) fn tracks_changes(&self, topic: &[u8]) -> bool {
-        self.is_clean() || self.brings_in(topic)
     }
 
     /// Whether no later message for the remote broker replaces this retained one.
@@ -65,8 +66,16 @@ impl Forwarder<'_> {
         // If no value is known, and no topic goes both ways, everything that comes in is a change.
         if !bridge.retained.is_empty() || rules::could_echo(&bridge.config) {
             bridge.retained.begin_fetch(now);
-            bridge.catch_up =
-                Some(CatchUp { until: now + LONGEST_CATCH_UP, ping: None, quiet_since: now, quiet_pings: 0 });
+            bridge.catch_up = Some(CatchUp::new(now));
+        }
+    }
+
+    /// Makes the retained set wait for the remote broker's backlog, even if nothing is fetched. It could otherwise undo
+    /// the changes in that backlog.
+    pub(super) fn catch_up_before_retained_set(&mut self) {
+        let bridge = &mut *self.bridge;
+        if bridge.retained_set.is_owed() && rules::could_echo(&bridge.config) {
+            bridge.catch_up = Some(CatchUp::new(self.cx.now));
         }
     }
 
@@ -151,7 +160,7 @@ impl Forwarder<'_> {
     /// Records that a retained message has joined the bridge's queue, if a later decision may depend on that.
     pub fn retained_was_queued(&mut self, message: &Message<'_>) {
         let bridge = &mut *self.bridge;
-        if bridge.tracks_changes(message.topic) || bridge.retained.has_change(message.topic) {
+        if bridge.is_clean() || bridge.brings_in(message.topic) || bridge.retained.has_change(message.topic) {
             bridge.retained.change_is_queued(self.cx, message.topic, message.arrival);
         }
     }
@@ -202,8 +211,7 @@ impl Forwarder<'_> {
     #[inline]
     pub(super) fn queue_missed_retained(&mut self) {
         if self.bridge.held(self.session).len == 0 {
-            // Any change that still counts as queued must have been dropped.
-            self.bridge.retained.queue_changes_again(self.cx);
+            self.bridge.retained.queues_are_empty(self.cx);
         }
         while let Some(topic) = self.bridge.retained.first_unqueued(self.cx) {
             let deletion = Message { topic: &topic, ..Message::default() };
@@ -222,7 +230,9 @@ impl Forwarder<'_> {
     /// waits. Returns false if there is no room for it now.
     pub(super) fn queue_retained(&mut self, value: &Message<'_>) -> bool {
         let (size, owner) = (value.encoded_len(), self.bridge.queue_for(value.topic));
-        if !self.bridge.level_of(self.cx, self.session, owner).has_room_for(size) {
+        let may_read = self.session.identity().may_read(&self.cx.config, value.topic);
+        let copies = self.bridge.copies(&self.cx.config, value).filter(|_| may_read).count();
+        if !self.bridge.level_of(self.cx, self.session, owner).has_room_for(size.saturating_mul(copies)) {
             return false;
         } else if !has_memory_to_queue(self.cx, size) || self.cx.is_store_congested() {
             self.cx.wait_for_memory(owner);
@@ -231,8 +241,6 @@ impl Forwarder<'_> {
         let (qos, expiry, arrival) =
             (QoS::AtLeastOnce, value.seconds_left(self.cx.now), self.cx.next_arrival());
         let shared = self.cx.budget.keep(&Message { qos, retain: true, expiry, arrival, ..*value });
-        let may_read = self.session.identity().may_read(&self.cx.config, value.topic);
-        let copies = self.bridge.copies(&self.cx.config, value).filter(|_| may_read).count();
         for subscription_id in 0..copies as u32 {
             self.bridge.retained.change_is_queued(self.cx, value.topic, arrival);
             let entry = Entry::new(shared.clone(), DeliveryOptions { qos, retain: true, subscription_id });

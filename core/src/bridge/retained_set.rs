@@ -75,8 +75,6 @@ impl Forwarder<'_> {
             self.cx.journal.put(Record::OutRules { session: self.session.number(), digests: &digests });
         }
         if known.is_some_and(|known| digests.chunks(8).any(|it| !known.chunks(8).any(|old| old == it))) {
-            // What is queued has only the names that the old rules gave it.
-            self.bridge.retained.queue_changes_again(self.cx);
             self.owe_retained_set(OwedRetained::All);
         }
     }
@@ -116,36 +114,40 @@ impl Forwarder<'_> {
     }
 
     /// How the replay for a rule sends a retained message, if it does.
-    pub fn replay_subscription(&self, value: &Message<'_>, rule: usize) -> Option<Subscription> {
-        let (bridge, topic) = (&*self.bridge, value.topic);
+    pub fn replay_subscription(&mut self, value: &Message<'_>, rule: usize) -> Option<Subscription> {
+        let (has_come_in, topic, bridge) = (self.has_come_in(value), value.topic, &mut *self.bridge);
         let subscription = bridge.subscription_of_rule(topic, rule)?;
-        // A local value that the remote broker has under one name may be missing under its others. Its first copy sees
-        // to them all.
-        let may_lack_names =
-            || subscription.identifier == 0 && bridge.has_several_names(topic) && !self.has_come_in(value);
-        let is_synced = bridge.retained.is_synced(topic) && !may_lack_names();
-        (!is_synced && !bridge.retained.has_change(topic)).then_some(subscription)
-    }
-
-    /// Has a value go through the queue if a replay cannot send this copy of it directly. Returns whether that is so.
-    pub fn divert_replayed(&mut self, topic: &[u8], copy: u32) -> bool {
-        let bridge = &mut *self.bridge;
-        // It must not overtake the topic's parked messages.
-        let is_parked = bridge.parking.find(Key { topic, copy }).is_some();
-        // After one copy, the replays of the other rules would take such a topic for sent.
-        let needs_all_copies = bridge.tracks_changes(topic) && bridge.has_several_names(topic);
-        let is_queued = (is_parked || needs_all_copies) && bridge.retained.change_is_unqueued(self.cx, topic);
-        if is_queued {
-            self.session.wake(self.cx);
+        let has_one_name = !bridge.has_several_names(topic);
+        // The bridge knows that a value is queued or has crossed, but not under which of its names.
+        let is_not_needed = match bridge.retained.queued_change(topic) {
+            Some(_) => has_come_in || has_one_name,
+            None if bridge.retained.has_change(topic) => true,
+            None => {
+                let is_two_way = has_one_name && bridge.config.rules[rule].covers(Way::In);
+                bridge.retained.is_synced(topic) && (has_come_in || is_two_way)
+            }
+        };
+        if is_not_needed {
+            return None;
+        } else if !bridge.queues_replays()
+            && bridge.parking.find(Key { topic, copy: subscription.identifier }).is_some()
+        {
+            // It must not overtake the topic's parked messages, so it is queued behind them.
+            bridge.retained.change_is_unqueued(self.cx, topic);
+            return None;
         }
-        is_parked || is_queued
+        Some(subscription)
     }
 
-    /// Puts a value that a replay has found into its lane, unless it is surely there. Returns false if there is no room now.
+    /// Puts a value that a replay has found into its lane, unless it is there. Returns false if there is no room now.
     pub fn queue_replayed(&mut self, value: &Message<'_>) -> bool {
-        let is_queue_whole = self.bridge.retained_set.owed != OwedRetained::All;
-        (is_queue_whole && self.bridge.queues(self.session).any(|it| it.queue.holds(value.arrival)))
-            || self.queue_retained(value)
+        let bridge = &*self.bridge;
+        let is_queued = bridge.retained.has_change(value.topic)
+            || bridge.queues(self.session).any(|it| it.queue.holds(value.arrival));
+        // It may have been queued before a new rule gave it one more name.
+        let may_lack_names =
+            bridge.retained_set.owed == OwedRetained::All && bridge.has_several_names(value.topic);
+        (is_queued && !may_lack_names) || self.queue_retained(value)
     }
 
     pub fn replays_finished(&mut self) {

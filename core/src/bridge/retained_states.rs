@@ -277,9 +277,9 @@ impl RetainedStates {
         self.set(cx, topic, State { change: Change::None, ..self.get(topic) });
     }
 
-    /// Marks the changes that count as queued to be queued again.
+    /// Marks the changes that count as queued to be queued again. The queues are empty, so they must have been dropped.
     #[inline]
-    pub fn queue_changes_again(&mut self, cx: &mut Context) {
+    pub fn queues_are_empty(&mut self, cx: &mut Context) {
         if self.queued > 0 {
             let unqueue = |state: State| {
                 matches!(state.change, Change::Queued { .. })

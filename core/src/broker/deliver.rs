@@ -343,10 +343,6 @@ impl Broker {
         if let Some(bridge) = bridge.filter(|bridge| self.bridges[*bridge].queues_replays()) {
             // That queues all the copies, so it is done only for the first.
             return options.subscription_id > 0 || self.forwarder(bridge).queue_replayed(&message);
-        } else if bridge
-            .is_some_and(|it| self.forwarder(it).divert_replayed(message.topic, options.subscription_id))
-        {
-            return true;
         } else if !self.sender(id).is_some_and(|sender| sender.has_room(options.qos)) {
             return false;
         }

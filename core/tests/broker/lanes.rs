@@ -378,6 +378,25 @@ fn a_retained_value_that_waits_in_a_lane_gets_the_name_of_a_new_rule() {
 }
 
 #[test]
+fn a_retained_set_with_two_names_fits_through_a_small_queue_that_drops_its_oldest() {
+    for has_lane in [false, true] {
+        let hub = Hub::default();
+        hub.publish_all((0..300).map(|number| msg(&format!("r/{number}"), number).padded(KIB).retained()));
+        hub.reconfigure(|config| {
+            let bridge = bridge(config, &["r/# both 1", r#"r/# out 1 "" mirror/"#]);
+            (bridge.max_queued_bytes, bridge.queue_full) = (Some(50_000), WhenFull::DropOldest);
+            bridge.max_inflight_messages = Some(5);
+            if has_lane {
+                lane(bridge, "a");
+            }
+        });
+        let mut remote = Remote::new(&hub);
+        remote.serve(200, take_all);
+        assert_eq!((remote.taken.len(), hub.lost(Loss::Oldest)), (600, 0));
+    }
+}
+
+#[test]
 fn the_retained_set_uses_its_topics_lanes() {
     let hub = Hub::new(|_| {});
     hub.publish_all(

@@ -236,6 +236,64 @@ fn a_rule_that_is_added_during_a_stop_sends_its_retained_messages_once() {
 }
 
 #[test]
+fn the_stored_digest_of_a_rule_never_changes_and_goes_with_its_bridge() {
+    let hub = Hub::bridged(&[r#"t/# out 1 "" site/"#, "commands in 1"], |_| {});
+    let stored = || {
+        hub.wait(2);
+        list(hub.disk().written.records().filter(|(key, _)| key[0] == b'o').map(|(_, value)| value.to_vec()))
+    };
+    assert_eq!(stored(), [0xd26f_e7b6_1574_f6e0_u64.to_le_bytes()]);
+    hub.reconfigure(|config| config.bridges.clear());
+    assert_eq!(stored().len(), 0);
+}
+
+#[test]
+fn a_rule_that_is_added_during_an_outage_undoes_no_change_at_the_hub() {
+    for is_stopped in [true, false] {
+        let remote = Hub::remote(|_| {});
+        let local = remote.beside("local", |config| _ = bridge(config, &["+ both 1"]));
+        local.publish_all([msg("changed", 0).retained(), msg("deleted", 0).retained()]);
+        local.wait(20);
+        if is_stopped {
+            local.stop()
+        } else {
+            local.cut("remote")
+        }
+        remote.publish_all([msg("changed", 1).retained(), msg("deleted", "").retained()]);
+        local.reconfigure(|config| config.bridges[0].rules.push("other/# out 1".parse().unwrap()));
+        if is_stopped {
+            local.start()
+        } else {
+            local.mend("remote")
+        }
+        local.wait(60);
+        assert_eq!([&local, &remote].map(|hub| hub.retained("#").numbers()), [[1], [1]]);
+    }
+}
+
+#[test]
+fn a_new_rule_does_not_repeat_a_queued_value_of_another() {
+    let hub = Hub::bridged(&["t both 2"], |_| {});
+    hub.publish(msg("t", 1).qos(2).retained());
+    hub.call().vanish();
+    hub.reconfigure(|config| config.bridges[0].rules.push("other out 1".parse().unwrap()));
+    let mut remote = Remote::new(&hub);
+    remote.serve(60, take_all);
+    assert_eq!(remote.taken.lines(), ["t=1 q2 retain"]);
+}
+
+#[test]
+fn a_value_goes_out_again_when_its_only_name_changes() {
+    let hub = Hub::bridged(&["t in 1", r#"t out 1 "" old/"#], |_| {});
+    let remote = hub.answer();
+    remote.drain_patiently();
+    hub.publish(msg("t", 1).retained());
+    assert_eq!(remote.drain().topics(), ["old/t"]);
+    hub.reconfigure(|config| config.bridges[0].rules[1] = r#"t out 1 "" new/"#.parse().unwrap());
+    assert_eq!(remote.drain_patiently().topics(), ["new/t"]);
+}
+
+#[test]
 fn a_value_that_has_gone_out_on_the_link_gets_the_name_of_a_new_rule() {
     let hub = Hub::bridged(&["+ both 1"], |_| {});
     let remote = hub.answer();

@@ -24,7 +24,7 @@ pub fn message(payload: &[u8]) -> Vec<u8> {
     Message { topic, payload, properties, qos, retain: false, expiry: Some(86_400), arrival, origin }.encode()
 }
 
-/// Every kind of record, and three queues. The last batch was still in the journal.
+/// Every kind of record in format 1, and three queues. The last batch was still in the journal.
 fn batches() -> [Vec<u8>; 2] {
     let (mut batch, label) = (
         ChangeWriter::default(),
