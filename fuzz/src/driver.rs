@@ -169,7 +169,6 @@ impl Driver {
             }
             self.drain();
         }
-        assert!(self.broker.deadline().is_none_or(|at| at > self.now), "the driver would never sleep");
         for wire in self.wires.iter().filter(|wire| !wire.has_output) {
             assert!(self.broker.output(wire.id).is_empty(), "there is output that was not announced");
         }
@@ -183,6 +182,9 @@ impl Driver {
                 self.act(action);
             } else if !self.is_store_late && !self.jobs.is_empty() {
                 self.run_store(usize::MAX);
+            } else if self.broker.deadline().is_some_and(|at| at <= self.now) {
+                // Work that did not fit into one turn goes on in the next.
+                self.handle(Input::Tick);
             } else if !rooms.iter_mut().any(|(id, room)| self.write(*id, room)) {
                 return;
             }
