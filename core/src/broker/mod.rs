@@ -40,7 +40,7 @@ use crate::status::{Loss, StoreUsage};
 use crate::store::{Health, Loaded};
 use crate::subscriptions::Subscriptions;
 use crate::warning::LimitWarning;
-use crate::{Action, Arrival, Buffer, Config, Input, Instant, Message};
+use crate::{Action, Arrival, Buffer, Config, ConnectionId, Input, Instant, Message};
 
 /// An MQTT broker.
 ///
@@ -184,11 +184,11 @@ impl Broker {
         }
         while let Some(action) = self.cx.actions.pop() {
             match action {
-                Action::Send(id)
-                | Action::Pause(id)
-                | Action::Resume(id)
-                | Action::Dial { connection: id, .. }
-                    if self.connections.get(id).is_none_or(|it| it.stage() == Stage::Closed) => {}
+                Action::Send(id) | Action::Pause(id) | Action::Resume(id) if self.is_closed(id) => {}
+                // The driver never learns of this connection, so it must not be told to close it either.
+                Action::Dial { connection: id, .. } if self.is_closed(id) => {
+                    self.connections.remove(&mut self.cx, id);
+                }
                 Action::Close(id) if !self.connections.remove(&mut self.cx, id) => {}
                 action => return Some(action),
             }
@@ -233,6 +233,10 @@ impl Broker {
         self.driver_bytes = self.driver_bytes - old + new;
         self.cx.budget.release(old);
         self.cx.budget.charge(new);
+    }
+
+    fn is_closed(&self, id: ConnectionId) -> bool {
+        self.connections.get(id).is_none_or(|it| it.stage() == Stage::Closed)
     }
 
     fn stored(&mut self, number: u64) {

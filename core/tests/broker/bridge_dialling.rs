@@ -320,3 +320,19 @@ fn a_retry_that_falls_due_while_the_spare_is_being_left_waits_for_the_primary() 
     hub.wait(30);
     assert_eq!((spare.take(), sorted(primary.drain_patiently().numbers())), (vec![], vec![0, 1]));
 }
+
+#[test]
+fn a_dial_that_is_called_off_before_the_driver_hears_of_it_is_not_closed_either() {
+    use hikyaku_core::{Action, Broker, Input, Instant};
+
+    let (mut config, now) = (Config::default(), Instant::from_millis(1000));
+    bridge(&mut config, &["t out 1"]);
+    let mut broker = Broker::new(config, 0, now);
+    // The line in the log comes just before the dial.
+    let is_about_to_dial = |action| matches!(action, Action::Log(_, line) if line.starts_with("Connecting"));
+    assert!(std::iter::from_fn(|| broker.next_action()).any(is_about_to_dial));
+    broker.handle(now, Input::Reconfigure(Config::default().into()));
+    let actions = list(std::iter::from_fn(|| broker.next_action()));
+    assert!(!actions.iter().any(|it| matches!(it, Action::Dial { .. } | Action::Close(_))), "{actions:?}");
+    broker.check_invariants();
+}
