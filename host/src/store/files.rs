@@ -150,9 +150,15 @@ impl Files {
         })
     }
 
-    /// A name with a new salt.
+    /// A name with a salt that no other file has. A repaired table has the numbers of the one that it replaces,
+    /// and with the same salt it would be set aside in that one's place.
     pub fn new_name(&mut self, kind: Kind, number: u64) -> Name {
-        Name::new(kind, number, self.random.u32(..))
+        loop {
+            let salt = self.random.u32(..);
+            if self.sizes.keys().chain(&self.obsolete).all(|name| name.salt != salt) {
+                return Name::new(kind, number, salt);
+            }
+        }
     }
 
     /// Makes a file with its first frames. It gets its real name only when all of them are synced.

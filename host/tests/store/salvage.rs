@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use hikyaku_core::config::{Address, Bridge};
 use hikyaku_core::store::{Change, MemoryStore, Record, changes};
 use hikyaku_core::{Action, Config, Input, Instant};
-use hikyaku_host::store::{Disk, Store};
+use hikyaku_host::store::{Disk, Options, Store};
 use hikyaku_simulator::SimDisk;
 
 use crate::damage::disk_with;
@@ -121,6 +121,26 @@ fn a_file_that_is_set_aside_stays_so_after_a_power_cut() {
         rig.check();
         assert_eq!(rig.lines.all(), [""; 0], "seed {seed}");
         assert!(rig.disk.files().contains_key(&format!("{name}.damaged")), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_repaired_table_never_takes_the_name_of_the_damaged_one() {
+    // With some of these seeds, the repair draws the salt that the damaged table has.
+    for (seed, starts) in (0..8).flat_map(|seed| (1..4).map(move |starts| (seed, starts))) {
+        let mut rig = Rig::new(64_000);
+        for _ in 0..starts {
+            rig.commit([
+                Change::Put { key: b"a", value: b"damaged" },
+                Change::Put { key: b"b", value: b"kept" },
+            ]);
+            rig.cut_power();
+            flip_first_row(&rig.disk);
+        }
+        drop(Store::open(rig.disk.clone(), Options { seed, ..TINY }, rig.lines.log()));
+        rig.lines = Lines::default();
+        rig.cut_power();
+        assert_eq!(rig.lines.all(), [""; 0], "seed {seed}, {starts} starts");
     }
 }
 
