@@ -9,6 +9,7 @@ use super::liveness::PingNumber;
 use super::retained_states::{Digest, LocalValue, RetainedEffect};
 use super::{Bridge, Forwarder, rules};
 use crate::codec::QoS;
+use crate::config::Way;
 use crate::connection::CloseReason;
 use crate::queue::{Entry, has_memory_to_queue};
 use crate::retained::Retained;
@@ -31,8 +32,8 @@ const QUIET_PINGS: u8 = 2;
 /// The pings are this far apart, as a broker may also answer them while it reads its backlog from a disk.
 const QUIET_TIME: Duration = Duration::from_secs(1);
 
-/// The time after a SUBSCRIBE in which the remote broker sends its backlog and its retained messages. MQTT does not
-/// mark their end, so the bridge assumes it when its pings are answered with no such message in between.
+/// The time after a CONNACK or a SUBSCRIBE in which the remote broker sends its backlog and its retained messages.
+/// MQTT does not mark their end, so the bridge assumes it when its pings are answered with no such message in between.
 pub(super) struct CatchUp {
     until: Instant,
     ping: Option<PingNumber>,
@@ -70,12 +71,11 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Makes the retained set wait for the remote broker's backlog, even if nothing is fetched. It could otherwise undo
-    /// the changes in that backlog.
-    pub(super) fn catch_up_before_retained_set(&mut self) {
-        let bridge = &mut *self.bridge;
-        if bridge.retained_set.is_owed() && rules::could_echo(&bridge.config) {
-            bridge.catch_up = Some(CatchUp::new(self.cx.now));
+    /// Starts to watch for the end of the remote broker's backlog, even if nothing is fetched. The retained set waits for
+    /// that, as it could otherwise undo the changes in the backlog, and a reload or an operator can ask for it at any time.
+    pub(super) fn await_remote_backlog(&mut self) {
+        if self.bridge.config.rules.iter().any(|rule| rule.covers(Way::In)) {
+            self.bridge.catch_up = Some(CatchUp::new(self.cx.now));
         }
     }
 

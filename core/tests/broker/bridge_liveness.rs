@@ -10,11 +10,19 @@ fn pings(remote: &Peer) -> usize {
     remote.pick(|packet| (packet == Packet::PingReq).then_some(())).len()
 }
 
+/// Answers the bridge, and the pings by which it finds the end of the remote broker's backlog.
+fn answer_and_catch_up(hub: &Hub) -> Peer {
+    let remote = hub.answer();
+    remote.drain();
+    hub.wait(1);
+    assert_eq!(pings(&remote), 2);
+    remote
+}
+
 #[test]
 fn a_dead_link_is_noticed_although_the_kernel_takes_qos_0() {
     let hub = edge();
-    let remote = hub.answer();
-    remote.drain();
+    let remote = answer_and_catch_up(&hub);
     remote.ignore_pings();
     for second in 0..20 {
         assert!(!remote.is_closed(), "after {second} s");
@@ -56,9 +64,7 @@ fn a_message_that_the_kernel_swallows_whole_is_given_longer_on_each_link() {
 #[test]
 fn pings_go_on_schedule_while_a_long_message_comes_in() {
     let hub = edge();
-    let (remote, reader) = (hub.answer(), hub.subscriber("in", 1));
-    remote.drain();
-    pings(&remote);
+    let (remote, reader) = (answer_and_catch_up(&hub), hub.subscriber("in", 1));
     remote.ignore_pings();
     for part in encode(msg("in", 1).id(1).padded(100_000).packet(), V5).chunks(1000) {
         remote.send_bytes(part);

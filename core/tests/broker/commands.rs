@@ -158,6 +158,25 @@ fn a_lazy_bridge_that_sends_no_retained_values_goes_idle_after_a_resync() {
 }
 
 #[test]
+fn a_resync_undoes_no_change_that_is_still_in_the_hubs_backlog() {
+    let remote = Hub::remote(|_| {});
+    let local = remote.beside("local", |config| _ = bridge(config, &["+ both 1"]));
+    local.absentee("reader", "backlog", 1);
+    local.publish(msg("t", 0).retained());
+    local.wait(20);
+    local.cut("remote");
+    remote.publish_all(bulk("backlog", 3000, 100).chain([msg("t", 1).retained()]));
+    // The edge acknowledges nothing, so the hub sends no more than one window.
+    local.hold_syncs();
+    local.mend("remote");
+    local.wait(30);
+    local.send_command(Command::ResyncBridge("up".into()));
+    local.release();
+    local.wait(60);
+    assert_eq!([&local, &remote].map(|hub| hub.retained("#").numbers()), [[1], [1]]);
+}
+
+#[test]
 fn a_reply_waits_until_the_change_is_durable() {
     let hub = Hub::default();
     hub.absentee("away", "a", 1);

@@ -1,5 +1,7 @@
 //! Publishers that wait because there is no room for their messages.
 
+use hikyaku_core::codec::AckKind;
+
 use crate::harness::*;
 
 /// A hub whose group [`JOBS`] holds ten jobs of 1 KiB, and does so already.
@@ -124,6 +126,19 @@ fn rights_and_expiry_are_checked_when_it_is_routed_and_answers_keep_their_order(
     let reasons =
         [Reason::SUCCESS, Reason::TOPIC_INVALID, Reason::NOT_AUTHORIZED, Reason::SUCCESS, Reason::SUCCESS];
     assert_eq!(answered(&writer), list((1..).zip(reasons)));
+}
+
+#[test]
+fn a_qos2_message_that_expires_while_it_waits_is_released_like_any_other() {
+    let hub = full_hub(|_| {});
+    let (writer, message) = (hub.client(), job(0).qos(2).id(7).with(MESSAGE_EXPIRY, 5));
+    writer.send_publish(message.clone());
+    hub.wait(10);
+    let worker = hub.subscriber(JOBS, 1);
+    assert_eq!((worker.drain().len(), answered(&writer)), (10, vec![(7, Reason::SUCCESS)]));
+    writer.send_publish(message.dup());
+    writer.send(ack(AckKind::PubRel, 7));
+    assert_eq!((worker.drain().len(), answered(&writer)), (0, vec![(7, Reason::SUCCESS); 2]));
 }
 
 #[test]
