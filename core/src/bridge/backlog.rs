@@ -272,8 +272,18 @@ impl Forwarder<'_> {
                     .map(|entry| self.settle(self.parked(id), entry, Settlement::Lost(Loss::Oldest)))
                     .is_some()
             }
-            _ => front.is_some_and(|(_, owner)| self.drop_front(owner, Loss::Oldest)),
+            _ => front.is_some_and(|(_, owner)| {
+                !self.holds_one_message(lane, owner) && self.drop_front(owner, Loss::Oldest)
+            }),
         }
+    }
+
+    /// Whether a lane holds no more than the copies of a queue's first message. An empty queue takes one message of any
+    /// size, under all its names. A retained value would otherwise be dropped and queued again for ever.
+    fn holds_one_message(&self, lane: usize, owner: Owner) -> bool {
+        let front = self.bridge.queue(owner).unwrap_or(self.session.queue()).front();
+        let copies = |entry: &Entry| self.bridge.copies(&self.cx.config, &entry.message.get()).count() as u64;
+        front.is_some_and(|entry| self.level_of_lane(lane).held.len <= copies(entry))
     }
 
     fn oldest_parked(

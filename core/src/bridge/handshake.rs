@@ -216,7 +216,7 @@ impl Forwarder<'_> {
         self.send_state(link, true);
         self.publish_state(true);
         self.send_subscriptions(link, has_subscriptions);
-        self.await_remote_backlog();
+        self.catch_up_before_retained_set();
         self.offer_retained_set();
         self.bridge.check_soon(self.cx);
     }

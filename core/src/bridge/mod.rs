@@ -167,7 +167,7 @@ impl Bridge {
             stranded: Vec::new(),
             recovered_ids: Vec::new(),
             retained: RetainedStates::new(session.number()),
-            retained_set: RetainedSet { owed: owes_retained, ..RetainedSet::default() },
+            retained_set: RetainedSet::new(owes_retained),
             catch_up: None,
             lanes: Lanes::default(),
             hang_ups: HangUps::default(),

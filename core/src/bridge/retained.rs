@@ -9,7 +9,6 @@ use super::liveness::PingNumber;
 use super::retained_states::{Digest, LocalValue, RetainedEffect};
 use super::{Bridge, Forwarder, rules};
 use crate::codec::QoS;
-use crate::config::Way;
 use crate::connection::CloseReason;
 use crate::queue::{Entry, has_memory_to_queue};
 use crate::retained::Retained;
@@ -29,11 +28,11 @@ const TRANSIT: Duration = Duration::from_secs(2);
 /// How many quiet pings end a catch-up. A broker may answer the first before it has refilled its window.
 const QUIET_PINGS: u8 = 2;
 
-/// The pings are this far apart, as a broker may also answer them while it reads its backlog from a disk.
+/// How long it must be quiet before those pings, as a broker may also answer them while it reads its backlog from a disk.
 const QUIET_TIME: Duration = Duration::from_secs(1);
 
-/// The time after a CONNACK or a SUBSCRIBE in which the remote broker sends its backlog and its retained messages.
-/// MQTT does not mark their end, so the bridge assumes it when its pings are answered with no such message in between.
+/// The time in which the remote broker sends its backlog, and the retained messages that a SUBSCRIBE asks for. MQTT does
+/// not mark their end, so the bridge assumes it when its pings are answered with no such message in between.
 pub(super) struct CatchUp {
     until: Instant,
     ping: Option<PingNumber>,
@@ -71,11 +70,13 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Starts to watch for the end of the remote broker's backlog, even if nothing is fetched. The retained set waits for
-    /// that, as it could otherwise undo the changes in the backlog, and a reload or an operator can ask for it at any time.
-    pub(super) fn await_remote_backlog(&mut self) {
-        if self.bridge.config.rules.iter().any(|rule| rule.covers(Way::In)) {
-            self.bridge.catch_up = Some(CatchUp::new(self.cx.now));
+    /// Makes the retained set wait for the remote broker's backlog, even if nothing is fetched. It could otherwise undo
+    /// the changes in that backlog.
+    pub(super) fn catch_up_before_retained_set(&mut self) {
+        let bridge = &mut *self.bridge;
+        if bridge.retained_set.could_undo_changes(&bridge.config) {
+            bridge.catch_up = Some(CatchUp::new(self.cx.now));
+            bridge.check_soon(self.cx);
         }
     }
 
@@ -97,7 +98,7 @@ impl Forwarder<'_> {
             // The remote broker may be quiet only because its window is full.
             catch_up.quiet_since = now;
             now + NEXT_CHECK
-        } else if catch_up.quiet_pings > 0 && now < catch_up.quiet_since + QUIET_TIME {
+        } else if now < catch_up.quiet_since + QUIET_TIME {
             catch_up.quiet_since + QUIET_TIME
         } else {
             (catch_up.ping, catch_up.quiet_pings) =
@@ -134,7 +135,7 @@ impl Forwarder<'_> {
         let has_come_in = self.has_come_in(&local);
         let is_unsent = !has_come_in
             && self.bridge.sends_out(incoming.topic)
-            && (self.bridge.retained_set.is_owed() || self.may_be_queued(&local));
+            && (self.bridge.retained_set.includes(incoming.topic) || self.may_be_queued(&local));
         let expires_sooner = has_come_in && incoming.expires_at().since(local.expires_at()) > TRANSIT;
         (!expires_sooner).then(|| LocalValue { digest: Digest::of(local.payload), is_unsent })
     }

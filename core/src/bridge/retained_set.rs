@@ -1,5 +1,6 @@
 //! Sends all retained messages to a remote broker that may have none of them.
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::mem::replace;
 
@@ -7,11 +8,11 @@ use xxhash_rust::xxh64::xxh64;
 
 use super::parking::Key;
 use super::{Bridge, Forwarder, rules};
-use crate::Message;
-use crate::config::{Rule, Way};
+use crate::config::{self, Rule, Way};
 use crate::session::{Replay, Session};
 use crate::store::{OwedRetained, Record};
 use crate::subscriptions::Subscription;
+use crate::{Message, topic};
 
 #[derive(Default)]
 pub(super) struct RetainedSet {
@@ -20,6 +21,8 @@ pub(super) struct RetainedSet {
     pub must_repeat: bool,
     /// The digests of the rules that send it, end to end. `None` until the bridge has been configured or recovered them.
     pub rules: Option<Vec<u8>>,
+    /// The local filters of the new rules, if nothing else is owed. They are not stored, so a restart owes the whole set.
+    new_filters: Vec<Box<[u8]>>,
 }
 
 fn sends_retained(rule: &Rule) -> bool {
@@ -33,8 +36,28 @@ fn digest(rule: &Rule) -> [u8; 8] {
 }
 
 impl RetainedSet {
+    pub fn new(owed: OwedRetained) -> Self {
+        Self { owed, ..Self::default() }
+    }
+
     pub fn is_owed(&self) -> bool {
         self.owed != OwedRetained::Nothing
+    }
+
+    /// Whether the value of this local topic is owed.
+    pub fn includes(&self, topic: &[u8]) -> bool {
+        self.owes_any(|filter| topic::matches(filter, topic))
+    }
+
+    /// Whether a value that is owed could replace a change that is on its way from the remote broker.
+    pub fn could_undo_changes(&self, config: &config::Bridge) -> bool {
+        let is_brought_in =
+            |filter: &[u8]| rules::local_patterns_in(config).any(|it| topic::overlap(it, filter));
+        self.owes_any(is_brought_in) && rules::could_echo(config)
+    }
+
+    fn owes_any(&self, is_wanted: impl Fn(&[u8]) -> bool) -> bool {
+        self.is_owed() && (self.new_filters.is_empty() || self.new_filters.iter().any(|it| is_wanted(it)))
     }
 }
 
@@ -49,12 +72,12 @@ impl Bridge {
     pub fn is_replay_due(&self, session: &Session) -> bool {
         let is_next =
             if self.queues_replays() { session.has_replays() } else { session.next_replay().is_some() };
-        is_next && !(self.catch_up.is_some() && rules::could_echo(&self.config))
+        is_next && !(self.catch_up.is_some() && self.retained_set.could_undo_changes(&self.config))
     }
 }
 
 impl Forwarder<'_> {
-    pub(super) fn owe_retained_set(&mut self, owed: OwedRetained) {
+    fn owe_retained_set(&mut self, owed: OwedRetained) {
         if replace(&mut self.bridge.retained_set.owed, owed) != owed {
             self.store();
         }
@@ -64,17 +87,25 @@ impl Forwarder<'_> {
     /// mean that they never finish over a link that keeps breaking.
     pub(super) fn owe_retained_set_again(&mut self) {
         self.bridge.retained_set.must_repeat = true;
+        self.bridge.retained_set.new_filters.clear();
         self.owe_retained_set(self.bridge.retained_set.owed.max(OwedRetained::BeforeQueue));
     }
 
-    /// Owes the whole set if one of the rules is new, whether it came with a reload or while the broker was stopped.
+    /// Owes the values of the rules that are new, whether they came with a reload or while the broker was stopped.
     pub(super) fn note_out_rules(&mut self, rules: &[Rule]) {
         let digests: Vec<u8> = rules.iter().filter(|rule| sends_retained(rule)).flat_map(digest).collect();
         let known = self.bridge.retained_set.rules.replace(digests.clone());
         if known.as_ref() != Some(&digests) {
             self.cx.journal.put(Record::OutRules { session: self.session.number(), digests: &digests });
         }
-        if known.is_some_and(|known| digests.chunks(8).any(|it| !known.chunks(8).any(|old| old == it))) {
+        let Some(known) = known else { return };
+        for rule in
+            rules.iter().filter(|it| sends_retained(it) && !known.chunks(8).any(|old| old == digest(it)))
+        {
+            let set = &mut self.bridge.retained_set;
+            if !set.is_owed() || !set.new_filters.is_empty() {
+                set.new_filters.push(rule.local_filter().as_bytes().into());
+            }
             self.owe_retained_set(OwedRetained::All);
         }
     }
@@ -108,9 +139,7 @@ impl Forwarder<'_> {
                     .add_replay(self.cx, Replay { filter, until, behind, rule: index, ..Replay::default() });
             }
         }
-        if !self.session.has_replays() {
-            self.owe_retained_set(OwedRetained::Nothing);
-        }
+        if self.session.has_replays() { self.catch_up_before_retained_set() } else { self.replays_finished() }
     }
 
     /// How the replay for a rule sends a retained message, if it does.
@@ -127,7 +156,7 @@ impl Forwarder<'_> {
                 bridge.retained.is_synced(topic) && (has_come_in || is_two_way)
             }
         };
-        if is_not_needed {
+        if is_not_needed || !bridge.retained_set.includes(topic) {
             return None;
         } else if !bridge.queues_replays()
             && bridge.parking.find(Key { topic, copy: subscription.identifier }).is_some()
@@ -154,6 +183,7 @@ impl Forwarder<'_> {
         if self.bridge.retained_set.must_repeat {
             self.begin_replays()
         } else {
+            self.bridge.retained_set.new_filters.clear();
             self.owe_retained_set(OwedRetained::Nothing)
         }
     }

@@ -21,6 +21,12 @@ pub(super) fn could_echo(config: &config::Bridge) -> bool {
         .any(|out| remote_filters(Way::In).any(|back| topic::overlap(out.pattern, back.pattern)))
 }
 
+/// The filters for the local topics under which messages come in.
+pub(super) fn local_patterns_in(config: &config::Bridge) -> impl Iterator<Item = &[u8]> {
+    let rules = config.rules.iter().filter(|rule| rule.covers(Way::In));
+    rules.filter_map(|rule| Some(Filter::parse(rule.local_filter().as_bytes())?.pattern))
+}
+
 /// A bridge's subscriptions use No Local, so that nothing goes back where it came from, and keep the retain flag.
 pub(super) fn subscription(qos: QoS, identifier: u32) -> Subscription {
     Subscription {
@@ -56,11 +62,7 @@ impl Bridge {
 
     /// Whether a rule brings messages in under this local topic.
     pub(super) fn brings_in(&self, topic: &[u8]) -> bool {
-        let filters =
-            self.config.rules.iter().filter(|rule| rule.covers(Way::In)).map(config::Rule::local_filter);
-        filters
-            .filter_map(|filter| Filter::parse(filter.as_bytes()))
-            .any(|filter| topic::matches(filter.pattern, topic))
+        local_patterns_in(&self.config).any(|pattern| topic::matches(pattern, topic))
     }
 
     /// The distinct names of a local topic on the remote broker, in the order of the rules.

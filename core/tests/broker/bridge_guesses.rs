@@ -58,7 +58,7 @@ fn one_answered_ping_does_not_show_that_the_backlog_is_over() {
     let remote = hub.answer();
     remote.ignore_pings();
     remote.answer_requests();
-    remote.send_bytes(&[]);
+    hub.wait(1);
     assert_eq!(remote.packets(), [Packet::PingReq]);
     remote.send(Packet::PingResp);
     assert_eq!(remote.take().lines(), [""; 0], "the old value would replace the one that is about to come");

@@ -10,19 +10,11 @@ fn pings(remote: &Peer) -> usize {
     remote.pick(|packet| (packet == Packet::PingReq).then_some(())).len()
 }
 
-/// Answers the bridge, and the pings by which it finds the end of the remote broker's backlog.
-fn answer_and_catch_up(hub: &Hub) -> Peer {
-    let remote = hub.answer();
-    remote.drain();
-    hub.wait(1);
-    assert_eq!(pings(&remote), 2);
-    remote
-}
-
 #[test]
 fn a_dead_link_is_noticed_although_the_kernel_takes_qos_0() {
     let hub = edge();
-    let remote = answer_and_catch_up(&hub);
+    let remote = hub.answer();
+    remote.drain();
     remote.ignore_pings();
     for second in 0..20 {
         assert!(!remote.is_closed(), "after {second} s");
@@ -64,11 +56,26 @@ fn a_message_that_the_kernel_swallows_whole_is_given_longer_on_each_link() {
 #[test]
 fn pings_go_on_schedule_while_a_long_message_comes_in() {
     let hub = edge();
-    let (remote, reader) = (answer_and_catch_up(&hub), hub.subscriber("in", 1));
+    let (remote, reader) = (hub.answer(), hub.subscriber("in", 1));
+    remote.drain();
+    pings(&remote);
     remote.ignore_pings();
     for part in encode(msg("in", 1).id(1).padded(100_000).packet(), V5).chunks(1000) {
         remote.send_bytes(part);
         hub.wait(1);
     }
     assert_eq!((reader.take().len(), pings(&remote), remote.is_closed()), (1, 10, false));
+}
+
+#[test]
+fn a_busy_link_gets_no_extra_pings_while_the_bridge_catches_up() {
+    let hub = Hub::bridged(&["t both 1"], |bridge| bridge.keepalive_interval = 10);
+    let remote = hub.answer();
+    remote.drain();
+    let counts = (0..70).map(|number| {
+        remote.send_publish(msg("t", number));
+        hub.wait_millis(500);
+        pings(&remote)
+    });
+    assert_eq!(counts.sum::<usize>(), 3);
 }

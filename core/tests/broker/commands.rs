@@ -164,12 +164,10 @@ fn a_resync_undoes_no_change_that_is_still_in_the_hubs_backlog() {
     local.absentee("reader", "backlog", 1);
     local.publish(msg("t", 0).retained());
     local.wait(20);
-    local.cut("remote");
-    remote.publish_all(bulk("backlog", 3000, 100).chain([msg("t", 1).retained()]));
     // The edge acknowledges nothing, so the hub sends no more than one window.
     local.hold_syncs();
-    local.mend("remote");
-    local.wait(30);
+    remote.publish_all(bulk("backlog", 3000, 100).chain([msg("t", 1).retained()]));
+    local.wait(2);
     local.send_command(Command::ResyncBridge("up".into()));
     local.release();
     local.wait(60);

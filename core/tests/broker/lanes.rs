@@ -397,6 +397,26 @@ fn a_retained_set_with_two_names_fits_through_a_small_queue_that_drops_its_oldes
 }
 
 #[test]
+fn so_do_values_whose_copies_are_larger_than_that_queue() {
+    for has_lane in [false, true] {
+        let hub = Hub::bridged(&["r/# out 1", r#"r/# out 1 "" mirror/"#], |bridge| {
+            (bridge.max_queued_bytes, bridge.queue_full) = (Some(50_000), WhenFull::DropOldest);
+            bridge.max_inflight_messages = Some(1);
+            if has_lane {
+                lane(bridge, "a");
+            }
+        });
+        hub.publish_all((0..3).map(|number| msg(&format!("r/{number}"), number).padded(30 * KIB).retained()));
+        let mut remote = Remote::new(&hub);
+        remote.serve_until(100, 200, take_all);
+        assert_eq!(
+            sorted(remote.taken.topics()),
+            ["mirror/r/0", "mirror/r/1", "mirror/r/2", "r/0", "r/1", "r/2"]
+        );
+    }
+}
+
+#[test]
 fn the_retained_set_uses_its_topics_lanes() {
     let hub = Hub::new(|_| {});
     hub.publish_all(

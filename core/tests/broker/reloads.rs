@@ -272,6 +272,24 @@ fn a_rule_that_is_added_during_an_outage_undoes_no_change_at_the_hub() {
 }
 
 #[test]
+fn a_new_rule_sends_only_its_own_values_and_does_not_wait_for_a_busy_hub() {
+    let remote = Hub::remote(|_| {});
+    let local = remote.beside("local", |config| _ = bridge(config, &["both/# both 1", "old out 1"]));
+    local.publish_all(["both/t", "old", "new"].map(|topic| msg(topic, 1).retained()));
+    local.wait(20);
+    let (writer, reader) = (remote.client(), remote.subscriber("#", 1));
+    reader.drain();
+    local.cut("remote");
+    local.reconfigure(|config| config.bridges[0].rules.push("new out 1".parse().unwrap()));
+    local.mend("remote");
+    for number in 0..60 {
+        writer.publish(msg("both/tick", number));
+        local.wait_millis(500);
+    }
+    assert_eq!(list(reader.drain().topics().into_iter().filter(|topic| *topic != "both/tick")), ["new"]);
+}
+
+#[test]
 fn a_new_rule_does_not_repeat_a_queued_value_of_another() {
     let hub = Hub::bridged(&["t both 2"], |_| {});
     hub.publish(msg("t", 1).qos(2).retained());
