@@ -1,10 +1,11 @@
 //! The queues' items that are only in the journal so far, and so are kept in memory until a checkpoint.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::ops::Range;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 
 use super::item::{Body, StoredItem};
 use super::options::Sharing;
@@ -79,7 +80,9 @@ impl Message {
 
 #[derive(Default)]
 pub struct Memtable {
-    queues: BTreeMap<u64, VecDeque<Series>>,
+    queues: HashMap<u64, VecDeque<Series>>,
+    /// The queues that had items when the latest checkpoint began, sorted.
+    old_queues: Vec<u64>,
     /// The sum of the capacities of the lists in `queues`.
     capacity: usize,
     /// In order of arrival, from the oldest that still has an unsettled item.
@@ -192,16 +195,19 @@ impl Memtable {
     pub fn begin_checkpoint(&mut self) {
         self.old = self.messages.len();
         self.messages.shrink_to(2 * self.old);
-        self.queues.keys().copied().collect::<Vec<_>>().into_iter().for_each(|queue| self.shrink(queue));
+        Vec::from_iter(self.queues.keys().copied()).into_iter().for_each(|queue| self.shrink(queue));
+        self.queues.shrink_to(2 * self.queues.len());
+        self.old_queues = self.queues.keys().copied().collect();
+        self.old_queues.sort_unstable();
     }
 
     fn index(&self, entry: &Series) -> usize {
         entry.message.wrapping_sub(self.first) as usize
     }
 
-    /// The first queue from this one on that may have items.
+    /// The first queue from this one on that may have old items.
     pub fn next_queue(&self, from: u64) -> Option<u64> {
-        self.queues.range(from..).next().map(|(&queue, _)| queue)
+        self.old_queues.get(self.old_queues.partition_point(|&queue| queue < from)).copied()
     }
 
     /// A queue's old items from this position on, as a checkpoint is to write them.
@@ -245,7 +251,7 @@ impl Memtable {
         touched.into_iter().flatten().filter_map(move |it| it.within(&positions)).flat_map(Series::items)
     }
 
-    /// Every item, with its queue.
+    /// Every item, with its queue. The queues come in any order.
     pub fn all(&self) -> impl Iterator<Item = (u64, StoredItem)> {
         self.queues.keys().flat_map(|&queue| self.items(queue, 0..u64::MAX).map(move |item| (queue, item)))
     }
