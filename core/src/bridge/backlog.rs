@@ -258,32 +258,28 @@ impl Forwarder<'_> {
         }
     }
 
-    /// `bridge_queue_full drop_oldest`. Returns false if the oldest message is in flight, or has to be loaded first.
+    /// `bridge_queue_full drop_oldest`. Returns false if the oldest message is in flight, has to be loaded first, or is the
+    /// only one.
     fn drop_oldest(&mut self, lane: usize) -> bool {
         self.found_full(self.own(), 0);
+        // One message stays under all its names. A retained value would otherwise be dropped and queued again for ever.
+        let is_only = |topic| self.level_of_lane(lane).held.len <= self.bridge.count_names(topic) as u64;
         let waiting =
             self.bridge.queues(self.session).filter(|it| it.lane == Some(lane) && !it.queue.is_drained());
-        let front = waiting.map(|it| (it.queue.front().map(Entry::arrival), it.owner)).min();
-        match self.oldest_parked(lane, |topic| !topic.queue().is_drained()) {
-            Some((id, topic))
-                if front.and_then(|(front, _)| front).is_none_or(|front| topic.oldest() <= front) =>
-            {
-                self.take_parked(id)
+        let first = waiting.min_by_key(|it| (it.queue.front().map(Entry::arrival), it.owner));
+        let front = first.and_then(|it| Some((it.owner, it.queue.front()?)));
+        match (self.oldest_parked(lane, |topic| !topic.queue().is_drained()), front) {
+            (Some((id, parked)), _) if front.is_none_or(|(_, entry)| parked.oldest() <= entry.arrival()) => {
+                let entry = if is_only(parked.topic()) { None } else { self.take_parked(id) };
+                entry
                     .map(|entry| self.settle(self.parked(id), entry, Settlement::Lost(Loss::Oldest)))
                     .is_some()
             }
-            _ => front.is_some_and(|(_, owner)| {
-                !self.holds_one_message(lane, owner) && self.drop_front(owner, Loss::Oldest)
-            }),
+            (_, Some((owner, entry))) => {
+                !is_only(entry.message.topic()) && self.drop_front(owner, Loss::Oldest)
+            }
+            (_, None) => false,
         }
-    }
-
-    /// Whether a lane holds no more than the copies of a queue's first message. An empty queue takes one message of any
-    /// size, under all its names. A retained value would otherwise be dropped and queued again for ever.
-    fn holds_one_message(&self, lane: usize, owner: Owner) -> bool {
-        let front = self.bridge.queue(owner).unwrap_or(self.session.queue()).front();
-        let copies = |entry: &Entry| self.bridge.copies(&self.cx.config, &entry.message.get()).count() as u64;
-        front.is_some_and(|entry| self.level_of_lane(lane).held.len <= copies(entry))
     }
 
     fn oldest_parked(

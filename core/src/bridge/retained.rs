@@ -75,7 +75,7 @@ impl Forwarder<'_> {
     pub(super) fn catch_up_before_retained_set(&mut self) {
         let bridge = &mut *self.bridge;
         if bridge.retained_set.could_undo_changes(&bridge.config) {
-            bridge.catch_up = Some(CatchUp::new(self.cx.now));
+            bridge.catch_up.get_or_insert(CatchUp::new(self.cx.now));
             bridge.check_soon(self.cx);
         }
     }

@@ -146,7 +146,7 @@ impl Forwarder<'_> {
     pub fn replay_subscription(&mut self, value: &Message<'_>, rule: usize) -> Option<Subscription> {
         let (has_come_in, topic, bridge) = (self.has_come_in(value), value.topic, &mut *self.bridge);
         let subscription = bridge.subscription_of_rule(topic, rule)?;
-        let has_one_name = !bridge.has_several_names(topic);
+        let has_one_name = bridge.count_names(topic) == 1;
         // The bridge knows that a value is queued or has crossed, but not under which of its names.
         let is_not_needed = match bridge.retained.queued_change(topic) {
             Some(_) => has_come_in || has_one_name,
@@ -175,7 +175,7 @@ impl Forwarder<'_> {
             || bridge.queues(self.session).any(|it| it.queue.holds(value.arrival));
         // It may have been queued before a new rule gave it one more name.
         let may_lack_names =
-            bridge.retained_set.owed == OwedRetained::All && bridge.has_several_names(value.topic);
+            bridge.retained_set.owed == OwedRetained::All && bridge.count_names(value.topic) > 1;
         (is_queued && !may_lack_names) || self.queue_retained(value)
     }
 

@@ -96,8 +96,8 @@ impl Bridge {
         self.names_by_rule(topic).next().is_some()
     }
 
-    pub(super) fn has_several_names(&self, topic: &[u8]) -> bool {
-        self.remote_topics(topic).nth(1).is_some()
+    pub(super) fn count_names(&self, topic: &[u8]) -> usize {
+        self.remote_topics(topic).count()
     }
 
     /// The name on the remote broker for a queued copy. If no rule is left for it, the topic is unchanged.

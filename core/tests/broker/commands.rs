@@ -175,6 +175,26 @@ fn a_resync_undoes_no_change_that_is_still_in_the_hubs_backlog() {
 }
 
 #[test]
+fn a_resync_waits_five_minutes_for_a_busy_hub_however_often_the_rules_change() {
+    let remote = Hub::remote(|_| {});
+    let local = remote.beside("local", |config| _ = bridge(config, &["+ both 1"]));
+    local.publish(msg("t", 1).retained());
+    local.wait(20);
+    let (writer, reader) = (remote.client(), remote.subscriber("t", 1));
+    reader.drain();
+    local.command(Command::ResyncBridge("up".into())).unwrap();
+    for minute in 0..6 {
+        assert_eq!(reader.drain().len(), usize::from(minute == 5), "after {minute} minutes");
+        let rule = format!("new/{minute} out 1").parse().unwrap();
+        local.reconfigure(|config| config.bridges[0].rules.push(rule));
+        for number in 0..121 {
+            writer.publish(msg("tick", number));
+            local.wait_millis(500);
+        }
+    }
+}
+
+#[test]
 fn a_reply_waits_until_the_change_is_durable() {
     let hub = Hub::default();
     hub.absentee("away", "a", 1);

@@ -417,6 +417,18 @@ fn so_do_values_whose_copies_are_larger_than_that_queue() {
 }
 
 #[test]
+fn such_a_value_is_tried_with_a_back_off_when_one_of_its_names_is_refused() {
+    let hub = Hub::bridged(&["bad out 1", r#"bad out 1 "" mirror/"#], |bridge| {
+        (bridge.max_queued_bytes, bridge.queue_full) = (Some(50_000), WhenFull::DropOldest);
+        bridge.max_inflight_messages = Some(1);
+    });
+    hub.publish(msg("bad", 1).padded(30 * KIB).retained());
+    let mut remote = Remote::new(&hub);
+    remote.serve_until(100, 60, on_bad(Answer::Refuse(Reason::NOT_AUTHORIZED)));
+    assert_eq!((remote.taken.topics(), hub.lost(Loss::Oldest)), (vec!["mirror/bad"], 0));
+}
+
+#[test]
 fn the_retained_set_uses_its_topics_lanes() {
     let hub = Hub::new(|_| {});
     hub.publish_all(
