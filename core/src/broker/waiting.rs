@@ -34,10 +34,13 @@ impl Broker {
     }
 
     fn answer_unrouted(&mut self, link: ConnectionId, receipt: Receipt, reason: Reason) {
+        let mut after = Commit::NONE;
         if let Some(id) = self.connections[link].session().filter(|_| !reason.is_error()) {
+            // It may be left out as the repeat of a retained value whose first copy is not on disk yet.
+            after = self.cx.journal.latest();
             self.sessions[id].leave_out(&mut self.cx, receipt);
         }
-        self.connections[link].answer(&mut self.cx, receipt, reason, Commit::NONE);
+        self.connections[link].answer(&mut self.cx, receipt, reason, after);
     }
 
     /// Lets the waiting connections route one message each, in turn, for as long as there is room.

@@ -163,6 +163,23 @@ fn the_retained_set_sends_a_value_under_each_of_its_names() {
 }
 
 #[test]
+fn a_value_that_comes_again_is_not_acknowledged_before_its_first_copy_is_on_disk() {
+    let hub = Hub::bridged(&["t in 1"], |bridge| bridge.protocol_version = Some(V311));
+    hub.absentee("reader", "t", 1);
+    let mut remote = hub.answer();
+    hub.hold_syncs();
+    remote.answer_requests();
+    remote.send_publish(msg("t", 1).retained());
+    remote.vanish();
+    remote = hub.answer();
+    remote.answer_requests();
+    remote.send_publish(msg("t", 1).retained());
+    assert_eq!(remote.read_acks().len(), 0);
+    hub.release();
+    assert_eq!((remote.read_acks().len(), hub.resume("reader").drain().numbers()), (1, vec![1]));
+}
+
+#[test]
 fn a_known_value_that_is_fetched_at_qos_2_and_then_repeated_is_not_delivered_again() {
     let hub = Hub::bridged(&["t in 2"], |bridge| bridge.protocol_version = Some(V311));
     let (reader, value) = (hub.subscriber("t", 2), || msg("t", 1).qos(2).retained());
