@@ -19,6 +19,8 @@ pub struct Change {
     /// Whether the edge sends its own value of this topic to the hub, and whether it changes that too.
     is_exposed: bool,
     is_contested: bool,
+    /// How many links that site's own bridge had had.
+    link_count: usize,
 }
 
 impl Change {
@@ -29,9 +31,13 @@ impl Change {
             now.new_sessions > before.new_sessions && !edge.site.settings.bridges[0].cleansession;
         // The edge then sends all that it has, less what it can see that the hub has changed.
         let may_be_resent = now.moves > before.moves || (is_session_lost && self.payload.is_empty());
-        let holds =
-            nodes[self.site].checker.value(&self.topic) == letter::read(self.topic.as_bytes(), &self.payload);
-        match holds || self.is_contested || (self.is_exposed && may_be_resent) {
+        let Node { site, checker, .. } = &nodes[self.site];
+        let holds = checker.value(&self.topic) == letter::read(self.topic.as_bytes(), &self.payload);
+        // The hub may itself be an edge, and fetch the value again if the topic only comes in.
+        let only_comes_in =
+            |route: &Route| route.direction == Direction::In && self.topic.starts_with(route.local);
+        let is_fetched = checker.link_count() > self.link_count && site.routes.iter().any(only_comes_in);
+        match holds || is_fetched || self.is_contested || (self.is_exposed && may_be_resent) {
             true => Ok(()),
             false => Err(format!("the change to {} at site{} was undone", self.topic, self.site)),
         }
@@ -223,6 +229,7 @@ impl<'a> Pair<'a> {
                     payload,
                     is_exposed,
                     is_contested,
+                    link_count: node.checker.link_count(),
                 }));
             }
         }

@@ -53,6 +53,11 @@ impl Checker {
         self.retained.unsure.contains(topic) || self.retained.purged.contains(topic)
     }
 
+    /// How many links its bridge has had.
+    pub fn link_count(&self) -> usize {
+        self.remote_hosts.len()
+    }
+
     /// Whether anybody has changed the retained value but this client, or else the bridge.
     pub fn has_other_writer(&self, topic: &str, client_id: Option<&str>) -> bool {
         let mut writers = self.retained.writers.iter().filter(|(written, ..)| written == topic);
